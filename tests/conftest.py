@@ -1,0 +1,33 @@
+import logging
+import os
+
+import pytest
+import uvloop
+from hypothesis import settings
+
+from adp_router.sim.tokenizer import write_tokenizer
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_asyncio_loop_factories(config, item):
+    return {"uvloop": uvloop.new_event_loop}
+
+
+@pytest.fixture(scope="session")
+def emulated_tokenizer(tmp_path_factory):
+    """The folder of the tokenizer that emulated ranks use."""
+    folder = tmp_path_factory.mktemp("tokenizer")
+    write_tokenizer(folder)
+    return os.fspath(folder)
+
+
+@pytest.fixture(autouse=True)
+def _no_hidden_failures(caplog):
+    """The router survives its own faults by logging them, which would hide them from a test."""
+    yield
+    records = [record for when in ("setup", "call") for record in caplog.get_records(when)]
+    hidden = ("A background task failed", "failed in the router", "never retrieved", "Exception in callback")
+    failures = [record for record in records if any(text in record.getMessage() for text in hidden)]
+    assert not failures, "\n".join(map(logging.Formatter().format, failures))
