@@ -1,0 +1,9 @@
+"""What to choose: routing policies as filters, weighted costs and a picker over arrays of ranks.
+
+The names below are the interface for writing terms. Every submodule is private.
+"""
+
+from adp_policies.terms import Cost, Filter, Picker
+from adp_policies.views import BoolArray, Choice, FloatArray, IntArray, Ranks, Request
+
+__all__ = ["BoolArray", "Choice", "Cost", "Filter", "FloatArray", "IntArray", "Picker", "Ranks", "Request"]

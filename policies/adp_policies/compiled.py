@@ -1,0 +1,25 @@
+"""Compiles a numba kernel at import, so that no request ever waits for the compiler."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+from numba import types
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def kernel(*signature: types.Type) -> Callable[[Function], Function]:
+    """Without a signature, the function is only for other kernels of its module to call."""
+
+    def compile_now(function: Function) -> Function:
+        try:
+            compiler = numba.njit(cache=True)(function)
+        except RuntimeError:  # no folder for the cache is writable
+            compiler = numba.njit(function)
+        if signature:
+            compiler.compile(signature)
+            compiler.disable_compile()
+        return cast(Function, compiler)
+
+    return compile_now

@@ -1,0 +1,160 @@
+"""The arithmetic of `Pace`, over every rank at once. docs/default-policy.md gives the formulas and their reasons."""
+
+import numpy as np
+from numba import types
+
+from adp_policies.compiled import kernel
+from adp_policies.views import BoolArray, FloatArray, IntArray
+
+PREFILL_SLOWNESS, DECODE_SLOWNESS, BUSY_UNTIL, QUEUED_S, QUEUED_TOKENS, PREFILLING, DUTY, DUTY_AT, GROUP = range(9)
+ROWS = 9
+"""Of the table, which has a column for each rank. The queue is this router's own."""
+LAG_S, TOKEN_S, ATTENTION_S, STEP_S, REQUEST_S, CONTEXT_S, STALL, OUTPUT_TOKENS = range(8)
+"""The constants of a pool."""
+INDEPENDENT = -1
+WAIT, PREFILL, DELAY, STALLING, DECODE, MEMORY = range(6)
+
+_DELAY_ALWAYS = 10.0
+_DELAY_A_REQUEST = 1.5
+_DELAY_A_NEIGHBOUR = 0.2
+_STALL_A_REQUEST = 0.25
+_DECODE_BOTH_WAYS = 2.0
+_STALLS_TO_COME = 3.0
+_DUTY_OVER_S = 30.0
+_COPY_A_USE = 3.0
+_LEAST_A_REQUEST_S = 0.01  # however quick replies have been, load is never free
+_MEAN_BACKLOGS = 4.0
+_FULL_FROM = 0.8
+_OVERDUE_AFTER_S = 1.0
+
+_TABLE = types.float64[:, ::1]
+_FLOATS = types.Array(types.float64, 1, "A", readonly=True)
+_INTS = types.Array(types.int64, 1, "A", readonly=True)
+_BOOLS = types.Array(types.boolean, 1, "A", readonly=True)
+
+
+@kernel(_TABLE, _FLOATS, types.int64, _INTS)
+def prefill_seconds(table: FloatArray, constants: FloatArray, prompt_tokens: int, held: IntArray) -> FloatArray:
+    seconds = np.empty(len(held))
+    for rank in range(len(held)):
+        uncached = max(prompt_tokens - held[rank], 1)
+        token_s = constants[TOKEN_S] + constants[ATTENTION_S] * (prompt_tokens - uncached / 2)
+        seconds[rank] = uncached * token_s * table[PREFILL_SLOWNESS, rank]
+    return seconds
+
+
+@kernel()
+def _duty(table: FloatArray, rank: int, now_s: float) -> float:
+    """The share of its recent time for which the rank was given prefill."""
+    return float(table[DUTY, rank] * np.exp(min(table[DUTY_AT, rank] - now_s, 0.0) / _DUTY_OVER_S))
+
+
+@kernel()
+def _backlog(table: FloatArray, constants: FloatArray, queued_tokens: IntArray, rank: int, now_s: float) -> float:
+    foreign_tokens = max(queued_tokens[rank] - table[QUEUED_TOKENS, rank], 0.0)
+    foreign_s = foreign_tokens * constants[TOKEN_S] * table[PREFILL_SLOWNESS, rank]
+    return float(max(table[BUSY_UNTIL, rank] - now_s, 0.0) + foreign_s)
+
+
+@kernel(_TABLE, _FLOATS, _INTS, _BOOLS, types.float64, types.float64)
+def room(
+    table: FloatArray,
+    constants: FloatArray,
+    queued_tokens: IntArray,
+    available: BoolArray,
+    limit_s: float,
+    now_s: float,
+) -> tuple[int, float]:
+    count, ranks, least_s, total_s = 0, 0, np.inf, 0.0
+    for rank in range(len(available)):
+        if available[rank]:
+            seconds = _backlog(table, constants, queued_tokens, rank, now_s)
+            count += seconds <= limit_s
+            ranks, least_s, total_s = ranks + 1, min(least_s, seconds), total_s + seconds
+    # A rank may have a short backlog just because the policy shuns it.
+    excess_s = total_s / max(ranks, 1) - _MEAN_BACKLOGS * limit_s
+    return 0 if excess_s > 0 else count, max(least_s - limit_s, excess_s)
+
+
+@kernel(_TABLE, _FLOATS, _INTS, _INTS, types.int64, types.float64)
+def survey(
+    table: FloatArray, constants: FloatArray, active: IntArray, queued_tokens: IntArray, group: int, now_s: float
+) -> tuple[float, float, int]:
+    cover_s, decoding, size = 0.0, 0.0, 0
+    for rank in range(len(active)):
+        if table[GROUP, rank] == group:
+            cover_s = max(cover_s, _backlog(table, constants, queued_tokens, rank, now_s))
+            decoding += max(active[rank] - table[PREFILLING, rank], 0.0)
+            size += 1
+    return cover_s, decoding, size
+
+
+@kernel(_TABLE, _FLOATS, _FLOATS, types.float64, _BOOLS, _INTS, _INTS, _INTS, _FLOATS, types.float64)
+def price(
+    table: FloatArray,
+    constants: FloatArray,
+    work_s: FloatArray,
+    popularity: float,
+    eligible: BoolArray,
+    active: IntArray,
+    queued_tokens: IntArray,
+    context_tokens: IntArray,
+    kv_usage: FloatArray,
+    now_s: float,
+) -> FloatArray:
+    count = len(work_s)
+    parts = np.zeros((MEMORY + 1, count))
+    cover_s, running = np.zeros(count), np.zeros(count)  # by group
+    least_s, mean_active, choices = np.inf, 0.0, 0
+    for rank in range(count):
+        parts[WAIT, rank] = _backlog(table, constants, queued_tokens, rank, now_s)
+        group = int(table[GROUP, rank])
+        if group != INDEPENDENT:
+            cover_s[group] = max(cover_s[group], parts[WAIT, rank])
+            running[group] += active[rank]
+        if eligible[rank]:
+            least_s = min(least_s, work_s[rank] / table[PREFILL_SLOWNESS, rank])
+            mean_active += active[rank]
+            choices += 1
+    mean_active /= max(choices, 1)
+    for rank in range(count):
+        # Later requests share the cost of copying a popular prefix to one more rank.
+        own_s = min(least_s * table[PREFILL_SLOWNESS, rank], work_s[rank])
+        seconds = own_s + (work_s[rank] - own_s) / (1 + _COPY_A_USE * popularity)
+        parts[PREFILL, rank] = seconds
+        # At the pool's speed: so heavy a factor on slowness would leave a rank idle that is only a little slow.
+        parts[DELAY, rank] = seconds / table[PREFILL_SLOWNESS, rank] * (_DELAY_ALWAYS + _DELAY_A_REQUEST * mean_active)
+        group = int(table[GROUP, rank])
+        step_s = constants[STEP_S]
+        if group == INDEPENDENT:
+            step_s *= 1 + _STALLS_TO_COME * _duty(table, rank, now_s)
+            parts[STALLING, rank] = seconds * _DELAY_A_NEIGHBOUR * active[rank]
+        else:
+            exposed_s = max(parts[WAIT, rank] + seconds - cover_s[group], 0.0)
+            parts[STALLING, rank] = exposed_s * _STALL_A_REQUEST * running[group]
+        if table[PREFILLING, rank]:  # a prefill that is long overdue is not about to end
+            parts[WAIT, rank] += max(now_s - table[BUSY_UNTIL, rank] - _OVERDUE_AFTER_S, 0.0)
+        batch_s = constants[REQUEST_S] * active[rank] + constants[CONTEXT_S] * context_tokens[rank]
+        token_s = (step_s + _DECODE_BOTH_WAYS * batch_s) * table[DECODE_SLOWNESS, rank]
+        parts[DECODE, rank] = max(constants[OUTPUT_TOKENS] * token_s, _LEAST_A_REQUEST_S * active[rank])
+        parts[MEMORY, rank] = parts[DECODE, rank] * (max(kv_usage[rank] - _FULL_FROM, 0.0) / (1 - _FULL_FROM)) ** 2
+    return parts
+
+
+@kernel(_TABLE, types.int64, types.float64, types.int64, types.float64)
+def start_prefill(table: FloatArray, rank: int, work_s: float, tokens: int, now_s: float) -> float:
+    table[DUTY, rank] = _duty(table, rank, now_s) + work_s / _DUTY_OVER_S
+    table[DUTY_AT, rank] = now_s
+    table[PREFILLING, rank] += 1
+    table[QUEUED_S, rank] += work_s
+    table[QUEUED_TOKENS, rank] += tokens
+    table[BUSY_UNTIL, rank] = max(table[BUSY_UNTIL, rank], now_s) + work_s
+    return float(table[BUSY_UNTIL, rank])
+
+
+@kernel(_TABLE, types.int64, types.float64, types.int64, types.float64)
+def end_prefill(table: FloatArray, rank: int, work_s: float, tokens: int, now_s: float) -> None:
+    table[PREFILLING, rank] -= 1
+    table[QUEUED_S, rank] = table[QUEUED_S, rank] - work_s if table[PREFILLING, rank] else 0.0
+    table[QUEUED_TOKENS, rank] -= tokens
+    table[BUSY_UNTIL, rank] = now_s + table[QUEUED_S, rank] if table[PREFILLING, rank] else 0.0

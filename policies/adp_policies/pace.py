@@ -1,0 +1,82 @@
+"""How fast each rank works, and how much prefill it has ahead of it, in seconds. The caller keeps it up to date."""
+
+from copy import copy
+from typing import NamedTuple
+
+import numpy as np
+
+from adp_policies import kernels
+from adp_policies.kernels import GROUP, INDEPENDENT, PREFILLING
+from adp_policies.views import BoolArray, Choice, FloatArray, IntArray, Ranks
+
+PRIOR = (0.02, 50e-6, 0.8e-9, 0.02, 150e-6, 40e-9, 1.0, 256.0)
+"""The constants before any traffic: a large model on a GPU."""
+
+
+class Survey(NamedTuple):
+    """Of a group of ranks that step together."""
+
+    cover_s: float
+    """For how long it is stalled anyway, by the prefills that it has."""
+    decoding: float
+    ranks: int
+
+
+class Pace:
+    def __init__(self, ranks: int) -> None:
+        self.constants = np.array(PRIOR)
+        self.table = np.zeros((kernels.ROWS, ranks))
+        self.table[: kernels.DECODE_SLOWNESS + 1] = 1
+        self.set_groups([INDEPENDENT] * ranks, ())
+        self.arrivals_per_s = 0.0
+        self.usual_work_s = 0.0
+        """The mean prefill of recent requests."""
+
+    def set_groups(self, groups: list[int], timed: tuple[int, ...]) -> None:
+        """Give each rank the index of the first rank that it steps with. This router times the waves of `timed`."""
+        self.groups, self.timed_groups = groups, timed
+        self.table[GROUP] = groups
+
+    def copy(self) -> "Pace":
+        twin = copy(self)
+        twin.table = self.table.copy()
+        return twin
+
+    @property
+    def prefilling_requests(self) -> FloatArray:
+        """This router's requests that have no first token yet."""
+        counts: FloatArray = self.table[PREFILLING]
+        return counts
+
+    def work_s(self, prompt_tokens: int, held_tokens: IntArray) -> FloatArray:
+        return kernels.prefill_seconds(self.table, self.constants, prompt_tokens, held_tokens)
+
+    def room(self, queued_tokens: IntArray, available: BoolArray, limit_s: float, now_s: float) -> tuple[int, float]:
+        """How many ranks have at most `limit_s` of prefill ahead, and how long it will be until the first has."""
+        return kernels.room(self.table, self.constants, queued_tokens, available, limit_s, now_s)
+
+    def survey(self, ranks: Ranks, group: int, now_s: float) -> Survey:
+        active, queued = ranks.active_requests, ranks.queued_prefill_tokens
+        return Survey(*kernels.survey(self.table, self.constants, active, queued, group, now_s))
+
+    def price(self, choice: Choice) -> FloatArray:
+        ranks = choice.ranks
+        return kernels.price(
+            self.table,
+            self.constants,
+            choice.work_s,
+            choice.request.popularity,
+            choice.eligible,
+            ranks.active_requests,
+            ranks.queued_prefill_tokens,
+            ranks.context_tokens,
+            ranks.kv_usage,
+            choice.now_s,
+        )
+
+    def start_prefill(self, rank: int, work_s: float, tokens: int, now_s: float) -> float:
+        """Gives the time at which it should end."""
+        return kernels.start_prefill(self.table, rank, work_s, tokens, now_s)
+
+    def end_prefill(self, rank: int, work_s: float, tokens: int, now_s: float) -> None:
+        kernels.end_prefill(self.table, rank, work_s, tokens, now_s)

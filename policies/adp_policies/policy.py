@@ -1,0 +1,224 @@
+"""Runs a policy: admits waiting requests, then places them as one batch. No I/O, no clock, no hidden randomness."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from copy import copy
+from dataclasses import dataclass
+from math import isfinite
+from random import Random
+from typing import Any
+
+import numpy as np
+
+from adp_policies.spec import PolicySpec
+from adp_policies.verdicts import LOADS, Charge, Verdict
+from adp_policies.views import BoolArray, Choice, Ranks, Request
+from adp_policies.waves import plan_hold
+
+_ORDERS: dict[str, Callable[[Request], Any]] = {
+    "longest": lambda request: -request.prompt_tokens,
+    "work": lambda request: -request.work_s.min(),
+    "prefix": lambda request: (request.leading_tokens.tolist(), -request.prompt_tokens),
+}
+
+
+@dataclass(slots=True)
+class _Home:
+    rank_id: str
+    prompt_tokens: int
+
+
+class Policy:
+    """A `PolicySpec` with its memory: the rotation, the warmed ranks and the conversations' homes."""
+
+    def __init__(self, spec: PolicySpec) -> None:
+        self.spec = spec
+        self.warmed: set[str] = set()
+        self._filters = tuple(spec.filters.items())
+        self._costs = tuple(spec.costs.items())
+        (self._picker,) = spec.picker.values()
+        self._cursor = self._picks = 0
+        self._last_picked = np.zeros(0)
+        self._homes: OrderedDict[Hashable, _Home] = OrderedDict()
+
+    def inherit(self, earlier: "Policy") -> None:
+        """Take over the memory of the policy that this one replaces."""
+        self.warmed, self._cursor = earlier.warmed, earlier._cursor
+        if self.spec.conversations is not None:
+            self._homes = OrderedDict(list(earlier._homes.items())[-self.spec.conversations.max_sessions :])
+
+    def preview(self, request: Request, ranks: Ranks, now_s: float, rng: Random) -> Verdict:
+        """What `place` would say of this request alone. Neither the policy's memory nor `rng` changes."""
+        twin = copy(self)
+        twin.warmed, twin._last_picked = set(self.warmed), self._last_picked.copy()
+        home = self._homes.get(request.conversation)
+        twin._homes = OrderedDict({} if home is None else {request.conversation: home})
+        return twin.place([request], ranks, now_s, copy(rng))[0]
+
+    def admit(self, queue: Iterable[Request], ranks: Ranks, now_s: float) -> list[Request]:
+        """The requests that may leave the queue, in order. One that waits for a full rank is passed by later ones."""
+        if self.spec.max_active is None:
+            return list(queue)
+        free = np.maximum(self.spec.max_active - ranks.active_requests, 0) * ranks.available
+        room = int(free.sum())
+        admitted: list[Request] = []
+        for request in queue:
+            if len(admitted) == room:
+                break
+            rank = self._awaited_rank(request, ranks, now_s)
+            if rank is not None:
+                if not free[rank]:
+                    continue
+                free[rank] -= 1
+            admitted.append(request)
+        return admitted
+
+    def place(self, batch: Sequence[Request], ranks: Ranks, now_s: float, rng: Random) -> list[Verdict]:
+        """Give each request a rank, or leave it waiting. In a batch of several, each adds to the load in `ranks`."""
+        charges: list[Charge] = []
+        verdicts = rest = [Verdict(request, ranks, charges, 0) for request in batch]
+        is_batch = len(batch) > 1
+        if is_batch:
+            ranks.pace = ranks.pace.copy()
+            rest = sorted(verdicts, key=lambda verdict: not verdict.request.strict)
+        rest = [verdict for verdict in rest if not self._place_by_pin(verdict, now_s, is_batch=is_batch)]
+        if is_batch and self.spec.order != "arrival":
+            rest.sort(key=lambda verdict: _ORDERS[self.spec.order](verdict.request))
+        active_at_start = ranks.active_requests.copy() if is_batch else ranks.active_requests
+        if len(self._last_picked) != len(ranks.ids):
+            self._last_picked = -np.array([rng.random() for _ in ranks.ids])
+        for verdict in rest:
+            request, verdict.turn = verdict.request, len(charges)
+            eligible = self._open_ranks(request, ranks)
+            verdict.passed = [("max_active", eligible)]
+            if (home := self._home(request, ranks)) is not None and eligible[home]:
+                verdict.decided_by = "conversation"
+                self._settle(verdict, home, None, now_s, count_tokens=True, is_batch=is_batch)
+            elif np.count_nonzero(eligible):
+                choice = Choice(
+                    request=request,
+                    ranks=ranks,
+                    eligible=eligible,
+                    uncached_tokens=np.maximum(request.prompt_tokens - request.expected_tokens, 0),
+                    work_s=request.work_s,
+                    batch_size=len(rest),
+                    batch_active_requests=active_at_start,
+                    cursor=self._cursor,
+                    last_picked=self._last_picked,
+                    now_s=now_s,
+                    rng=rng,
+                )
+                rank = self._choose(choice, verdict)
+                self._settle(verdict, rank, choice.eligible, now_s, count_tokens=True, is_batch=is_batch)
+            else:
+                verdict.held_for = "room"
+        return verdicts
+
+    def _awaited_rank(self, request: Request, ranks: Ranks, now_s: float) -> int | None:
+        """The one rank that this request insists on, if any."""
+        home = self._home(request, ranks)
+        if home is None:
+            return request.pin if request.strict else None
+        assert self.spec.conversations is not None
+        threshold = self.spec.conversations.hold_above_tokens
+        if threshold is None or now_s - request.arrived_s >= self.spec.max_hold:
+            return None
+        cached_tokens = min(request.prompt_tokens, self._homes[request.conversation].prompt_tokens)
+        return home if cached_tokens >= threshold else None
+
+    def _place_by_pin(self, verdict: Verdict, now_s: float, *, is_batch: bool) -> bool:
+        request, ranks = verdict.request, verdict.ranks
+        rank = request.pin
+        if rank is None and self.spec.warm_up:
+            cold = (at for at, name in enumerate(ranks.ids) if name not in self.warmed and ranks.available[at])
+            rank = next(cold, None)
+        if rank is None or self._home(request, ranks) is not None or not self._open_ranks(request, ranks)[rank]:
+            return False
+        if self.spec.warm_up:
+            self.warmed.add(ranks.ids[rank])
+        verdict.decided_by = "warm_up" if request.pin is None else "pin"
+        self._settle(verdict, rank, None, now_s, count_tokens=self.spec.count_pinned_tokens, is_batch=is_batch)
+        return True
+
+    def _open_ranks(self, request: Request, ranks: Ranks) -> BoolArray:
+        usable = ranks.available if request.allowed is None else ranks.available & request.allowed
+        return usable if self.spec.max_active is None else usable & (ranks.active_requests < self.spec.max_active)
+
+    def _choose(self, choice: Choice, verdict: Verdict) -> int:
+        for name, term in self._filters:
+            narrowed = choice.eligible & term.allow(choice)
+            if np.count_nonzero(narrowed):
+                choice.eligible = narrowed
+                verdict.passed = [*verdict.passed, (name, narrowed)]
+        if self.spec.match_gate:
+            self._gate(choice)
+        total = np.where(choice.eligible, 0.0, np.inf)
+        verdict.costs = costs = []
+        for name, cost in self._costs:
+            values = cost.cost(choice) if cost.weight == 1 else cost.weight * cost.cost(choice)
+            total += np.add.reduce(values) if cost.parts else values
+            # A term may give the very array to which later placements of the batch are charged.
+            costs.append((cost.parts, values) if cost.parts else (name, np.array(values)))
+        verdict.total, verdict.decided_by = total, "cost"
+        if not isfinite(total[total.argmin()]):  # argmin finds a NaN first
+            raise ValueError("the costs are not finite")
+        rank = int(self._picker.pick(choice, total))
+        if not 0 <= rank < len(total) or not choice.eligible[rank]:
+            raise ValueError("the picker chose a rank that is not eligible")
+        self._cursor = rank + 1
+        self._last_picked[rank] = self._picks = self._picks + 1
+        return rank
+
+    def _gate(self, choice: Choice) -> None:
+        """Ignore every match unless the best eligible one covers more than `match_gate` of the prompt."""
+        length = choice.request.prompt_tokens
+        best = int(choice.request.expected_tokens[choice.eligible].max())
+        if best / max(length, 1) <= self.spec.match_gate:
+            choice.uncached_tokens = np.full_like(choice.uncached_tokens, length)
+            choice.work_s = choice.ranks.pace.work_s(length, np.zeros_like(choice.uncached_tokens))
+
+    def _settle(
+        self,
+        verdict: Verdict,
+        rank: int,
+        choices: BoolArray | None,
+        now_s: float,
+        *,
+        count_tokens: bool,
+        is_batch: bool,
+    ) -> None:
+        request, ranks = verdict.request, verdict.ranks
+        verdict.rank, verdict.turn = rank, len(verdict.charges)
+        if request.wave_limit_s and self.spec.waves and ranks.pace.groups[rank] in ranks.pace.timed_groups:
+            verdict.hold = plan_hold(request, ranks, rank, choices, now_s)
+            if verdict.hold is not None:
+                verdict.held_for = "wave"
+                return
+        if is_batch:
+            charge(verdict, rank, now_s, count_tokens=count_tokens)
+        if self.spec.conversations is None or request.conversation is None:
+            return
+        if self._home(request, ranks) in (None, rank):  # a turn that overflows keeps its old home
+            self._homes[request.conversation] = _Home(ranks.ids[rank], request.prompt_tokens)
+            self._homes.move_to_end(request.conversation)
+            if len(self._homes) > self.spec.conversations.max_sessions:
+                self._homes.popitem(last=False)
+
+    def _home(self, request: Request, ranks: Ranks) -> int | None:
+        """The rank that the request's conversation is bound to, unless that rank is gone or down."""
+        home = self._homes.get(request.conversation)
+        if home is None or home.rank_id not in ranks.ids:
+            return None
+        rank = ranks.ids.index(home.rank_id)
+        return rank if ranks.available[rank] else None
+
+
+def charge(verdict: Verdict, rank: int, now_s: float, *, count_tokens: bool) -> None:
+    """Add a placement to the load that the rest of its batch sees."""
+    request, ranks = verdict.request, verdict.ranks
+    uncached_tokens = max(request.prompt_tokens - request.expected_tokens.item(rank), 0) * count_tokens
+    load = 1, uncached_tokens, uncached_tokens, request.prompt_tokens * count_tokens
+    for name, amount in zip(LOADS, load, strict=True):
+        getattr(ranks, name)[rank] += amount
+    ranks.pace.start_prefill(rank, request.work_s.item(rank) * count_tokens, uncached_tokens, now_s)
+    verdict.charges.append(Charge(rank, load))

@@ -1,0 +1,3 @@
+# Each available rank in turn.
+picker:
+  lowest: {ties: [rotation]}

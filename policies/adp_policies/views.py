@@ -1,0 +1,98 @@
+"""What a policy may know. Every array has one entry for each rank of the pool, and terms must not write to any.
+
+docs/interface.md lists the fields that later releases keep.
+"""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from random import Random
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from adp_policies.pace import Pace
+
+BoolArray = NDArray[np.bool_]
+IntArray = NDArray[np.int64]
+FloatArray = NDArray[np.float64]
+
+_NO_TOKENS: NDArray[np.uint32] = np.zeros(0, np.uint32)
+
+
+@dataclass(slots=True, kw_only=True)
+class Request:
+    """One request that needs a rank."""
+
+    id: int
+    """Counts up in order of arrival."""
+    prompt_tokens: int
+    matched_tokens: IntArray
+    """The prefix that each rank could resume from now."""
+    expected_tokens: IntArray
+    """The prefix that each rank should hold by the time it runs this request. Never less than the match.
+
+    It includes the prefill that other kinds of reuse would save there."""
+    work_s: FloatArray
+    """How long each rank would take over what it does not hold, at its learned speed."""
+    popularity: float = 0.0
+    """About how many of the last hundred requests had a best match that ended where this one's does."""
+    repeated_tokens: IntArray | int = 0
+    """The tokens that a rank's active prompts and this one would repeat. Kept only for `resident_tokens`."""
+    leading_tokens: NDArray[np.uint32] = field(default_factory=lambda: _NO_TOKENS)
+    """The first 64 token ids, or fewer."""
+    arrived_s: float = 0.0
+    wave_limit_s: float = 0.0
+    """How long after its arrival it may still wait for a wave."""
+    pin: int | None = None
+    strict: bool = False
+    """A strict pin waits for its rank; a relaxed one goes elsewhere when the rank is full."""
+    conversation: Hashable | None = None
+    allowed: BoolArray | None = None
+    """The ranks that this request may use, if not all."""
+    reuse: Mapping[str, IntArray] | None = None
+    """What each rank has beyond its match, by the probe's names, and the `credited_tokens` that this is worth."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Ranks:
+    """The ranks' load. It includes the requests placed earlier in the same batch."""
+
+    ids: Sequence[str]
+    available: BoolArray
+    active_requests: IntArray
+    active_tokens: IntArray
+    """The uncached prompt tokens of the active requests."""
+    queued_prefill_tokens: IntArray
+    """The uncached prompt tokens of the active requests that have no first token yet."""
+    context_tokens: IntArray
+    """The whole prompts of the active requests."""
+    kv_usage: FloatArray
+    """The share of the cache that running requests hold; 0 where nothing reports it."""
+    pace: "Pace"
+    """For the built-in terms."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Choice:
+    """One request set against the ranks: the single argument of every term."""
+
+    request: Request
+    ranks: Ranks
+    eligible: BoolArray
+    """The ranks still in the running: available, below the hard cap, and passed by the filters so far."""
+    uncached_tokens: IntArray
+    """What each rank would have to prefill. For costs and the picker, the match gate has been applied."""
+    work_s: FloatArray
+    """The same in seconds."""
+    batch_size: int
+    """How many requests of this batch were left once the pins had been placed."""
+    batch_active_requests: IntArray
+    """Each rank's active requests at that same moment."""
+    cursor: int
+    """The rank after the one that the picker chose last."""
+    last_picked: FloatArray
+    """Higher for a rank that the picker chose more recently. It starts in a random order."""
+    now_s: float
+    rng: Random
