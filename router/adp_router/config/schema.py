@@ -1,0 +1,302 @@
+"""Every key of the configuration. docs/configuration.md gives their meaning, and a test keeps it complete."""
+
+from typing import Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import Field, field_validator, model_validator
+
+from adp_policies.settings import Location, Settings, invalid, suggest
+from adp_policies.spec import PolicySpec
+from adp_router.config.discovery import DiscoverConfig
+from adp_router.config.reuse import ChunksConfig, LayersConfig, LmcacheConfig, StatesConfig, TiersConfig
+from adp_router.config.sections import (
+    AdminConfig,
+    HealthConfig,
+    LimitsConfig,
+    LogConfig,
+    RecordConfig,
+    RetryConfig,
+    SnapshotsConfig,
+    TimeoutsConfig,
+)
+from adp_router.config.tenants import TenantsConfig
+from adp_router.config.tls import EndpointTls, ListenerTls
+from adp_router.config.values import (
+    HostPort,
+    Listen,
+    Name,
+    Route,
+    Secret,
+    Text,
+    Timeout,
+    Url,
+    ZmqAddress,
+    refuse_repeats,
+)
+
+MAX_RANKS = 1024
+Dialect = Literal["vllm", "sglang", "trtllm", "llamacpp", "openai"]
+EngineName = Literal[Dialect, "adp-router"]
+UNSALTED_ENGINES: dict[str, tuple[str, ...]] = {
+    "llamacpp": ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/v1/embeddings"),
+    "trtllm": ("/v1/completions", "/v1/responses", "/v1/messages", "/v1/embeddings"),
+    "sglang": ("/v1/embeddings",),
+}
+"""The routes on which an engine is not known to keep the caches of different salts apart."""
+_SOURCE_OF_KEY = {"url": "probe", "token": "probe", "address": "events", "replay": "events", "bind": "events"}
+
+
+class CacheConfig(Settings):
+    source: Literal["probe", "events", "learned"] | None = None
+    url: Url | None = None
+    token: Secret | None = Field(None, repr=False)
+    address: ZmqAddress | None = None
+    replay: ZmqAddress | None = None
+    bind: bool = False
+    capacity_tokens: int | None = Field(None, ge=1)
+    offload_block_size: int | None = Field(None, ge=1, le=2**24)
+    states: StatesConfig | None = None
+
+
+class EndpointConfig(Settings):
+    url: Url
+    name: Name = ""
+    engine: EngineName = "vllm"
+    ranks: int | None = Field(None, ge=1, le=MAX_RANKS)
+    replica: Name | None = None
+    first_rank: int | None = Field(None, ge=0, le=MAX_RANKS)
+    lockstep: bool = False
+    blend: bool = False
+    api_key: Secret | None = Field(None, repr=False)
+    tls: EndpointTls | None = None
+    cache: CacheConfig = CacheConfig()
+    discover: DiscoverConfig | None = None
+
+    @property
+    def is_named(self) -> bool:
+        """Whether it has another name than its URL gives it."""
+        return self.name != _name_of(self.url)
+
+    @property
+    def source(self) -> str:
+        """The source to start with. Where none is named, events replace `learned` if the engine announces them."""
+        if self.cache.source is not None:
+            return self.cache.source
+        if self.cache.address is not None:
+            return "events"
+        return "probe" if self.engine == "adp-router" or self.cache.url is not None else "learned"
+
+    @property
+    def probe_url(self) -> str:
+        """Where the probe is. A sidecar's admin listener is by default one port above its public one."""
+        if self.cache.url is not None or self.engine != "adp-router":
+            return self.cache.url or self.url
+        parts = urlsplit(self.url)
+        return f"{parts.scheme}://{HostPort(parts.hostname or '', (parts.port or 0) + 1)}"
+
+    @property
+    def probe_token(self) -> str | None:
+        """A probe on the engine's own port is behind the engine's key."""
+        return self.cache.token or (self.api_key if self.probe_url == self.url else None)
+
+    @property
+    def tls_in_use(self) -> EndpointTls | None:
+        """None unless one of its URLs is https. What is discovered proves itself by the name in the URL as written."""
+        tls = self.tls or (EndpointTls() if "https" in (self.url[:5], self.probe_url[:5]) else None)
+        if tls is None or self.discover is None or tls.server_name is not None:
+            return tls
+        return tls.model_copy(update={"server_name": urlsplit(self.url).hostname})
+
+    @property
+    def can_be_pinned(self) -> bool:
+        return self.engine not in ("trtllm", "llamacpp")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_after_url(cls, data: Any) -> Any:
+        if isinstance(data, str):
+            data = {"url": data}
+        if not isinstance(data, dict) or "name" in data:
+            return data
+        try:
+            return {**data, "name": _name_of(str(data.get("url")))}
+        except ValueError:
+            return data  # the URL's own check reports it
+
+    @field_validator("discover", mode="before")
+    @classmethod
+    def _take_empty_as_meant(cls, section: Any) -> Any:
+        return {} if section is None else section
+
+    @model_validator(mode="after")
+    def _check_template(self) -> Self:
+        if self.discover is None:
+            return self
+        if self.cache.bind:
+            fix = "let each engine bind, and remove this key"
+            raise invalid((("cache", "bind"), f"the endpoints that are found cannot all send to one address; {fix}"))
+        host = urlsplit(self.url).hostname
+        for key in ("url", "address", "replay"):
+            if (address := getattr(self.cache, key)) and urlsplit(address).hostname != host:
+                raise invalid((("cache", key), f"each endpoint's address takes this host's place; write {host} here"))
+        if self.discover.replica_label and self.replica:
+            raise invalid((("replica",), "discover.replica_label names the replicas; remove one of the two"))
+        if self.discover.index_label and self.ranks is None:
+            raise invalid((("discover", "index_label"), "the ranks of each pod are unknown; add the key ranks"))
+        return self
+
+    @model_validator(mode="after")
+    def _check_cache(self) -> Self:
+        for key, source in _SOURCE_OF_KEY.items():
+            for_sidecar = key == "token" and self.engine == "adp-router"
+            if getattr(self.cache, key) and source != self.source and not for_sidecar:
+                raise invalid((("cache", key), f"this key is for another source; remove it, or set source: {source}"))
+        for key in ("states", "offload_block_size"):
+            if self.source == "probe" and getattr(self.cache, key):
+                raise invalid((("cache", key), "a probe reports what is usable by itself; remove this key"))
+        if self.source == "events" and self.engine not in ("vllm", "sglang", "trtllm"):
+            raise invalid((("cache",), f"{self.engine} publishes no KV events; remove this section"))
+        if self.engine == "trtllm" and self.cache.address:
+            raise invalid((("cache", "address"), "the events of trtllm are read over HTTP; write {source: events}"))
+        if (self.cache.replay or self.cache.bind) and self.cache.address is None:
+            raise invalid((("cache",), "the events' address is missing; add one like address: tcp://127.0.0.1:5557"))
+        if self.cache.replay and "*" in self.cache.replay:
+            raise invalid((("cache", "replay"), "cannot connect to *; give the engine's host"))
+        if self.cache.address and "*" in self.cache.address and not self.cache.bind:
+            raise invalid((("cache", "address"), "cannot connect to *; give the engine's host, or set bind: true"))
+        no_default_probe = self.engine == "adp-router" and self.cache.url is None and urlsplit(self.url).port is None
+        if self.source == "probe" and no_default_probe:
+            raise invalid((("cache",), "the sidecar's admin listener is unknown; add cache: {url: ...}"))
+        if self.tls is not None and "https" not in (self.url[:5], self.probe_url[:5]):
+            raise invalid((("tls",), "the URL is not https, so this would have no effect; change the URL"))
+        if (self.ranks or 1) > 1 and not self.can_be_pinned:
+            raise invalid((("ranks",), f"{self.engine} cannot be pinned to a rank over HTTP; remove this key"))
+        return self
+
+
+_NO_BRACKETS = str.maketrans("", "", "[]@")
+
+
+def _name_of(url: str) -> str:
+    return urlsplit(url.strip()).netloc.translate(_NO_BRACKETS) or "-"
+
+
+class PoolConfig(Settings):
+    endpoints: tuple[EndpointConfig, ...] = Field(min_length=1)
+    model: Text | None = None
+    adapters: tuple[Text, ...] = ()
+    tokenizer: Text | None = None
+    chat_template: Text | None = None
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    policy: PolicySpec = Field(default_factory=lambda: PolicySpec.model_validate("default"))
+    probe_timeout: Timeout = 0.025
+    max_probes: int = Field(32, ge=7)
+    request_usage: bool = False
+    dialect_name: Dialect | None = Field(None, alias="dialect")
+    tiers: TiersConfig = TiersConfig()
+    layers: LayersConfig | None = None
+    lmcache_model: Text | None = None
+
+    @property
+    def name(self) -> str:
+        return self.model or "*"
+
+    @property
+    def needs_tokens(self) -> bool:
+        """Whether it matches more than the keys of a prompt's blocks can show."""
+        return self.layers is not None or any(endpoint.blend for endpoint in self.endpoints)
+
+    @property
+    def declares_reuse(self) -> bool:
+        return self.needs_tokens or any(endpoint.cache.states is not None for endpoint in self.endpoints)
+
+    @property
+    def dialect(self) -> Dialect:
+        """Whose way of reading a request the pool follows. A sidecar does not say, so vLLM's stands in."""
+        engines = (endpoint.engine for endpoint in self.endpoints if endpoint.engine != "adp-router")
+        return self.dialect_name or next(engines, "vllm")
+
+    @field_validator("model")
+    @classmethod
+    def _take_star_for_any(cls, model: str | None) -> str | None:
+        return None if model == "*" else model
+
+    @field_validator("policy", mode="before")
+    @classmethod
+    def _refuse_empty_policy(cls, policy: Any) -> Any:
+        if policy in (None, {}):
+            raise ValueError("the policy is empty; name a preset such as default, or remove this key")
+        return policy
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        names = ((("endpoints", at, "name"), endpoint.name) for at, endpoint in enumerate(self.endpoints))
+        refuse_repeats(names, "another endpoint of this pool has the same name; give each its own name")
+        if self.chat_template and not self.tokenizer:
+            raise invalid((("chat_template",), "a template needs a tokenizer; add the pool's tokenizer"))
+        return self
+
+
+class Config(Settings):
+    pools: tuple[PoolConfig, ...] = Field(min_length=1)
+    listen: Listen = HostPort("127.0.0.1", 8080)
+    tls: ListenerTls | None = None
+    admin: AdminConfig = AdminConfig()
+    lmcache: LmcacheConfig | None = None
+    chunks: ChunksConfig = ChunksConfig()
+    tenants: TenantsConfig | None = None
+    workers: int = Field(1, ge=1, le=128)
+    trust_client_pins: bool = False
+    forward_routes: tuple[Route, ...] = ()
+    timeouts: TimeoutsConfig = TimeoutsConfig()
+    health: HealthConfig = HealthConfig()
+    retry: RetryConfig = RetryConfig()
+    limits: LimitsConfig = LimitsConfig()
+    snapshots: SnapshotsConfig | None = None
+    record: RecordConfig | None = None
+    log: LogConfig = LogConfig()
+
+    @field_validator("tenants", "tls", mode="before")
+    @classmethod
+    def _take_empty_as_meant(cls, section: Any) -> Any:
+        """A guard whose keys are all commented out must not quietly be off."""
+        return {} if section is None else section
+
+    @model_validator(mode="after")
+    def _check_isolation(self) -> Self:
+        if self.tenants is None:
+            return self
+        if self.trust_client_pins:
+            raise invalid((("trust_client_pins",), "tenants may not choose their ranks; remove this key"))
+        tokens = self.admin.tokens
+        for at, tenant in enumerate(self.tenants.keys):
+            if set(tenant.api_key) & {*tokens.peer, *tokens.admin}:
+                problem = "this is also a peer or admin token, with which the tenant could pass for any other"
+                raise invalid((("tenants", "keys", at, "api_key"), f"{problem}; give it a key of its own"))
+        names = (*UNSALTED_ENGINES, *self.forward_routes)
+        for at, name in enumerate(self.tenants.allow_unsalted):
+            if name not in names:
+                problem = "this is neither an engine that ignores salts nor a forwarded route"
+                raise invalid((("tenants", "allow_unsalted", at), f"{problem}; {suggest(name, names)}"))
+        for at, route in enumerate(self.forward_routes):
+            if route not in self.tenants.allow_unsalted:
+                fix = f"remove it, or accept that by adding {route} to tenants.allow_unsalted"
+                raise invalid((("forward_routes", at), f"the router cannot keep tenants apart on this route; {fix}"))
+        return self
+
+    @model_validator(mode="after")
+    def _check_pools(self) -> Self:
+        if self.limits.body > self.limits.buffered_bodies:
+            problem = "this must hold one body of the largest size"
+            raise invalid((("limits", "buffered_bodies"), f"{problem}; raise it, or lower limits.body"))
+        hosts = {self.listen.host, self.admin.listen.host}
+        if 0 < self.listen.port == self.admin.listen.port and (len(hosts) == 1 or hosts & {"0.0.0.0", "::"}):
+            raise invalid((("listen",), "the admin listener has the same address; give each its own port"))
+        if self.lmcache and self.lmcache.listen.port and self.lmcache.listen in (self.listen, self.admin.listen):
+            raise invalid((("lmcache", "listen"), "another listener has the same address; give each its own port"))
+        names: list[tuple[Location, str | None]] = []
+        for at, pool in enumerate(self.pools):
+            names.append((("pools", at, "model"), pool.model))
+            names += [(("pools", at, "adapters", number), name) for number, name in enumerate(pool.adapters)]
+        refuse_repeats(names, "an earlier pool or adapter answers to the same model; give each pool its own model")
+        return self

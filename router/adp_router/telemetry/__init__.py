@@ -1,0 +1,1 @@
+"""Metrics, logs, and background tasks whose failures are logged."""

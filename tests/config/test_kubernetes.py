@@ -1,0 +1,66 @@
+"""The shipped manifests agree with the router configurations inside them."""
+
+import json
+
+import pytest
+from ruamel.yaml import YAML
+
+from adp_router.config.document import Document
+from adp_router.config.load import load_config
+from adp_router.discovery.found import Found, endpoint_of
+from tests.support.paths import ROOT
+
+FOLDER = ROOT / "configs" / "kubernetes"
+
+
+@pytest.fixture
+def deployed(monkeypatch):
+    """A deployment's pod, and the configuration that its router loads with the variables that the pod sets."""
+
+    def deployed(name):
+        yaml = YAML(typ="safe")
+        (deployment,) = (one for one in yaml.load_all(FOLDER / f"{name}.yaml") if one["kind"] == "Deployment")
+        pod = deployment["spec"]["template"]
+        for variable in pod["spec"]["containers"][0]["env"]:
+            monkeypatch.setenv(variable["name"], variable["valueFrom"]["secretKeyRef"]["key"])
+        files = {one["name"]: one["files"][0] for one in yaml.load(FOLDER / "kustomization.yaml")["configMapGenerator"]}
+        (mounted,) = (volume["configMap"]["name"] for volume in pod["spec"]["volumes"] if "configMap" in volume)
+        return pod, load_config(Document.read(FOLDER / files[mounted].removeprefix("router.yaml=")))
+
+    return deployed
+
+
+@pytest.mark.parametrize("name", ["front", "replica"])
+def test_a_router_has_its_ports_its_folders_and_time_to_drain(deployed, name):
+    pod, config = deployed(name)
+    (router,) = pod["spec"]["containers"]
+    ports = {port["name"]: port["containerPort"] for port in router["ports"]}
+    assert ports == {"http": config.listen.port, "admin": config.admin.listen.port}
+    writable = {mount["mountPath"] for mount in router["volumeMounts"] if not mount.get("readOnly")}
+    assert writable == {"/tmp", *([config.snapshots.folder] if config.snapshots else [])}
+    stopping_s = router["lifecycle"]["preStop"]["sleep"]["seconds"] + config.timeouts.drain
+    assert stopping_s < pod["spec"]["terminationGracePeriodSeconds"]
+
+
+def test_the_front_finds_the_sidecars_and_is_their_peer(deployed):
+    (own_pod, front), (pod, sidecar) = deployed("front"), deployed("replica")
+    (entry,) = front.pools[0].endpoints
+    wanted = {tuple(label.split("=")) for label in entry.discover.selector.split(",")}
+    assert wanted <= pod["metadata"]["labels"].items()
+    assert not wanted <= own_pod["metadata"]["labels"].items()
+    found = endpoint_of(entry, Found("a", "0.0.0.0"))
+    assert (found.url, found.probe_url) == (f"http://{sidecar.listen}", f"http://{sidecar.admin.listen}")
+    assert found.probe_token in sidecar.admin.tokens.peer
+    assert front.pools[0].model == sidecar.pools[0].model
+
+
+def test_the_sidecar_matches_its_engine_which_stops_last(deployed):
+    pod, sidecar = deployed("replica")
+    (engine,), (endpoint,) = pod["spec"]["initContainers"], sidecar.pools[0].endpoints
+    flags = dict(argument.partition("=")[::2] for argument in engine["args"])
+    events = json.loads(flags["--kv-events-config"])
+    assert engine["restartPolicy"] == "Always"
+    assert engine["args"][0] == sidecar.pools[0].model
+    assert endpoint.url == f"http://{flags['--host']}:{flags['--port']}"
+    assert endpoint.ranks == int(flags["--data-parallel-size"])
+    assert (endpoint.cache.address, endpoint.cache.replay) == (events["endpoint"], events["replay_endpoint"])
