@@ -1,0 +1,1 @@
+"""What ranks hold: scopes, block keys, and the tables that remember them."""

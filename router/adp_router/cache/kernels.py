@@ -1,0 +1,322 @@
+"""The block table's kernels. They share one module because numba's disk cache does not notice edits in other files.
+
+Every kernel has an explicit signature, so it is compiled at import and no request ever waits for the compiler.
+
+The block table holds entries for many *lanes* (one rank's mirror, say) in one array. An entry is found through two
+chained hash indexes, by our key and by the engine's alias for it, and is on its lane's list from oldest to newest.
+Entry 0 means "none", so that zeroed memory is an empty table. A lane is emptied in constant time by giving it a new
+tag and moving its list to lane 0, the garbage, from which later insertions take their entries.
+"""
+
+import numba
+import numpy as np
+from numba import types
+from numpy.typing import NDArray
+
+from adp_policies.compiled import kernel
+
+ENTRY = np.dtype(
+    [
+        ("key", "u8"),
+        ("alias", "u8"),
+        ("tag", "u4"),
+        ("stamp", "u4"),
+        ("copies", "i4"),
+        ("older", "i4"),
+        ("newer", "i4"),
+        ("next_by_key", "i4"),
+        ("next_by_alias", "i4"),
+    ]
+)
+LANE = np.dtype([(name, "i8") for name in ("tag", "oldest", "newest", "size", "capacity", "clock", "evicted")])
+GARBAGE = 0  # its `clock` is the last tag given out, and its `capacity` the last entry that was ever used
+BY_KEY, BY_ALIAS = 0, 1
+
+Keys = NDArray[np.uint64]
+Records = NDArray[np.void]
+Heads = NDArray[np.int32]
+
+_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+_HALF = np.uint64(32)
+
+TOKENS = types.Array(types.uint32, 1, "A", readonly=True)
+KEYS = types.Array(types.uint64, 1, "A", readonly=True)
+INTS = types.Array(types.int64, 1, "A", readonly=True)
+_TABLE = (numba.from_dtype(ENTRY)[::1], types.int32[:, ::1], numba.from_dtype(LANE)[::1])
+
+
+@kernel(TOKENS, types.uint64, types.int64)
+def chain(tokens: NDArray[np.uint32], parent: int, block_size: int) -> Keys:
+    """The key of each whole block. The state runs token by token, so a key does not depend on the block size."""
+    keys = np.empty(len(tokens) // block_size, np.uint64)
+    state = np.uint64(parent)
+    for block in range(len(keys)):
+        for at in range(block * block_size, (block + 1) * block_size):
+            state = (state + np.uint64(tokens[at]) + np.uint64(1)) * _MULTIPLIER
+            state ^= state >> _HALF
+        keys[block] = state
+    return keys
+
+
+@kernel()
+def _bucket(heads: Heads, tag: int, value: int) -> int:
+    mixed = (np.uint64(value) ^ np.uint64(tag) * _MULTIPLIER) * _MULTIPLIER
+    return int((mixed >> _HALF) * np.uint64(heads.shape[1]) >> _HALF)
+
+
+@kernel()
+def _find_key(entries: Records, heads: Heads, tag: int, key: int) -> int:
+    at: int = heads[BY_KEY, _bucket(heads, tag, key)]
+    while at and (entries[at]["key"] != key or entries[at]["tag"] != tag):
+        at = entries[at]["next_by_key"]
+    return at
+
+
+@kernel()
+def _find_alias(entries: Records, heads: Heads, tag: int, alias: int) -> int:
+    at: int = heads[BY_ALIAS, _bucket(heads, tag, alias)]
+    while at and (entries[at]["alias"] != alias or entries[at]["tag"] != tag):
+        at = entries[at]["next_by_alias"]
+    return at
+
+
+@kernel()
+def _unindex(entries: Records, heads: Heads, at: int) -> None:
+    entry = entries[at]
+    bucket = _bucket(heads, entry["tag"], entry["key"])
+    before = heads[BY_KEY, bucket]
+    if before == at:
+        heads[BY_KEY, bucket] = entry["next_by_key"]
+    else:
+        while entries[before]["next_by_key"] != at:
+            before = entries[before]["next_by_key"]
+        entries[before]["next_by_key"] = entry["next_by_key"]
+    bucket = _bucket(heads, entry["tag"], entry["alias"])
+    before = heads[BY_ALIAS, bucket]
+    if before == at:
+        heads[BY_ALIAS, bucket] = entry["next_by_alias"]
+    else:
+        while entries[before]["next_by_alias"] != at:
+            before = entries[before]["next_by_alias"]
+        entries[before]["next_by_alias"] = entry["next_by_alias"]
+    entry["tag"] = 0
+
+
+@kernel()
+def detach(entries: Records, lanes: Records, lane: int, at: int) -> None:
+    older, newer = entries[at]["older"], entries[at]["newer"]
+    if older:
+        entries[older]["newer"] = newer
+    else:
+        lanes[lane]["oldest"] = newer
+    if newer:
+        entries[newer]["older"] = older
+    else:
+        lanes[lane]["newest"] = older
+    lanes[lane]["size"] -= 1
+
+
+@kernel()
+def append(entries: Records, lanes: Records, lane: int, first: int, last: int, count: int) -> None:
+    newest = lanes[lane]["newest"]
+    entries[first]["older"], entries[last]["newer"] = newest, 0
+    if newest:
+        entries[newest]["newer"] = first
+    else:
+        lanes[lane]["oldest"] = first
+    lanes[lane]["newest"] = last
+    lanes[lane]["size"] += count
+
+
+@kernel()
+def _discard(entries: Records, heads: Heads, lanes: Records, lane: int, at: int) -> None:
+    _unindex(entries, heads, at)
+    detach(entries, lanes, lane, at)
+    append(entries, lanes, GARBAGE, at, at, 1)
+
+
+@kernel()
+def _discard_unless_pinned(entries: Records, heads: Heads, lanes: Records, lane: int, at: int) -> int:
+    """Gives the next newer entry. In a lane that `touch` fills, each copy after the first is a pin."""
+    newer: int = entries[at]["newer"]
+    if entries[at]["copies"] == 1:
+        _discard(entries, heads, lanes, lane, at)
+    return newer
+
+
+@kernel()
+def _allocate(entries: Records, heads: Heads, lanes: Records) -> int:
+    """A free entry. When the table is full, the largest lane gives up its oldest."""
+    if not lanes[GARBAGE]["size"]:
+        if lanes[GARBAGE]["capacity"] < len(entries) - 1:
+            lanes[GARBAGE]["capacity"] += 1
+            return int(lanes[GARBAGE]["capacity"])
+        largest = 1
+        for lane in range(2, len(lanes)):
+            if lanes[lane]["size"] > lanes[largest]["size"]:
+                largest = lane
+        lanes[largest]["evicted"] += 1
+        _discard(entries, heads, lanes, largest, lanes[largest]["oldest"])
+    at: int = lanes[GARBAGE]["newest"]
+    detach(entries, lanes, GARBAGE, at)
+    if entries[at]["tag"]:
+        _unindex(entries, heads, at)
+    return at
+
+
+@kernel()
+def _insert(entries: Records, heads: Heads, lanes: Records, lane: int, key: int, alias: int) -> None:
+    at = _allocate(entries, heads, lanes)
+    entry, tag = entries[at], lanes[lane]["tag"]
+    entry["key"], entry["alias"], entry["tag"] = key, alias, tag
+    entry["copies"], entry["stamp"] = 1, lanes[lane]["clock"]
+    bucket = _bucket(heads, tag, key)
+    entry["next_by_key"], heads[BY_KEY, bucket] = heads[BY_KEY, bucket], at
+    bucket = _bucket(heads, tag, alias)
+    entry["next_by_alias"], heads[BY_ALIAS, bucket] = heads[BY_ALIAS, bucket], at
+    append(entries, lanes, lane, at, at, 1)
+
+
+@kernel(*_TABLE, types.int64, KEYS, KEYS, types.int64)
+def store(entries: Records, heads: Heads, lanes: Records, lane: int, keys: Keys, aliases: Keys, copies: int) -> None:
+    # The head is newest, so a prefix erodes from its tail.
+    for block in range(min(len(keys), len(aliases)) - 1, -1, -1):
+        at = _find_alias(entries, heads, lanes[lane]["tag"], aliases[block])
+        if at:
+            entries[at]["copies"] += copies
+        else:
+            _insert(entries, heads, lanes, lane, keys[block], aliases[block])
+
+
+@kernel(*_TABLE, types.int64, KEYS)
+def remove(entries: Records, heads: Heads, lanes: Records, lane: int, aliases: Keys) -> None:
+    for alias in aliases:
+        at = _find_alias(entries, heads, lanes[lane]["tag"], alias)
+        if at:
+            entries[at]["copies"] -= 1
+            if not entries[at]["copies"]:
+                _discard(entries, heads, lanes, lane, at)
+
+
+@kernel(*_TABLE, types.int64, types.uint64)
+def key_of(entries: Records, heads: Heads, lanes: Records, lane: int, alias: int) -> int | None:
+    at = _find_alias(entries, heads, lanes[lane]["tag"], alias)
+    return entries[at]["key"] if at else None
+
+
+@kernel(*_TABLE, types.int64, KEYS)
+def touch(entries: Records, heads: Heads, lanes: Records, lane: int, keys: Keys) -> NDArray[np.uint32]:
+    stamps = np.zeros(len(keys), np.uint32)
+    for block in range(len(keys)):  # held blocks move out of harm's way before any insertion evicts
+        at = _find_key(entries, heads, lanes[lane]["tag"], keys[block])
+        if at:
+            stamps[block] = entries[at]["stamp"]
+            detach(entries, lanes, lane, at)
+            append(entries, lanes, lane, at, at, 1)
+    lanes[lane]["clock"] += 1
+    for block in range(len(keys) - 1, -1, -1):
+        at = _find_key(entries, heads, lanes[lane]["tag"], keys[block])
+        if at:
+            entries[at]["stamp"] = lanes[lane]["clock"]
+            detach(entries, lanes, lane, at)
+            append(entries, lanes, lane, at, at, 1)
+        else:
+            _insert(entries, heads, lanes, lane, keys[block], keys[block])
+    at = lanes[lane]["oldest"]
+    while at and lanes[lane]["size"] > lanes[lane]["capacity"]:
+        at = _discard_unless_pinned(entries, heads, lanes, lane, at)
+    return stamps
+
+
+@kernel(*_TABLE, types.int64, KEYS, types.int64)
+def pin(entries: Records, heads: Heads, lanes: Records, lane: int, keys: Keys, change: int) -> None:
+    for key in keys:
+        at = _find_key(entries, heads, lanes[lane]["tag"], key)
+        if at:
+            entries[at]["copies"] = max(entries[at]["copies"] + change, 1)
+
+
+@kernel(*_TABLE, types.int64, types.int64)
+def forget_before(entries: Records, heads: Heads, lanes: Records, lane: int, stamp: int) -> None:
+    at = lanes[lane]["oldest"]
+    while at and entries[at]["stamp"] < stamp:
+        at = _discard_unless_pinned(entries, heads, lanes, lane, at)
+
+
+@kernel(*_TABLE, types.int64)
+def clear(entries: Records, heads: Heads, lanes: Records, lane: int) -> None:
+    if lanes[lane]["size"]:
+        append(entries, lanes, GARBAGE, lanes[lane]["oldest"], lanes[lane]["newest"], lanes[lane]["size"])
+    lanes[GARBAGE]["clock"] += 1
+    lanes[lane]["tag"] = lanes[GARBAGE]["clock"]
+    lanes[lane]["oldest"] = lanes[lane]["newest"] = lanes[lane]["size"] = 0
+
+
+@kernel(*_TABLE, INTS, KEYS, types.int64, types.int64[::1])
+def extend_matches(
+    entries: Records,
+    heads: Heads,
+    lanes: Records,
+    lane_of_rank: NDArray[np.int64],
+    keys: Keys,
+    block_size: int,
+    tokens: NDArray[np.int64],
+) -> None:
+    for rank in range(min(len(lane_of_rank), len(tokens))):
+        lane = lanes[lane_of_rank[rank]]
+        if lane_of_rank[rank] == GARBAGE or not lane["size"]:
+            continue
+        block = max(tokens[rank], 0) // block_size
+        while block < len(keys) and _find_key(entries, heads, lane["tag"], keys[block]):
+            block += 1
+        tokens[rank] = max(tokens[rank], block * block_size)
+
+
+@kernel(*_TABLE, INTS, KEYS, types.uint64[::1], types.boolean[::1])
+def keys_of(
+    entries: Records,
+    heads: Heads,
+    lanes: Records,
+    sources: NDArray[np.int64],
+    aliases: Keys,
+    keys: Keys,
+    known: NDArray[np.bool_],
+) -> None:
+    for block in range(len(aliases)):
+        for lane in sources:
+            at = _find_alias(entries, heads, lanes[lane]["tag"], aliases[block])
+            if at:
+                keys[block], known[block] = entries[at]["key"], True
+                break
+
+
+@kernel(*_TABLE, types.int64[:, ::1], types.int64, KEYS)
+def resume_block(
+    entries: Records, heads: Heads, lanes: Records, needs: NDArray[np.int64], naming_lane: int, keys: Keys
+) -> int:
+    end, satisfied, row = len(keys), 0, 0
+    while end and satisfied < len(needs):
+        lane, step, count = needs[row]
+        block = longest = end - end % step
+        while block > max(longest - count * step, 0):
+            name = keys[block - 1]
+            at = 1
+            if naming_lane != GARBAGE:
+                at = _find_key(entries, heads, lanes[naming_lane]["tag"], name)
+                name = entries[at]["alias"]
+            block -= step
+            if not at or not _find_key(entries, heads, lanes[lane]["tag"], name):
+                longest = block
+        satisfied = satisfied + 1 if longest == end else 1
+        end, row = longest, (row + 1) % len(needs)
+    return end
+
+
+@kernel(*_TABLE, types.int64)
+def export(entries: Records, heads: Heads, lanes: Records, lane: int) -> NDArray[np.uint64]:
+    blocks = np.empty((lanes[lane]["size"], 3), np.uint64)
+    at = lanes[lane]["newest"]
+    for block in blocks:
+        block[0], block[1], block[2] = entries[at]["key"], entries[at]["alias"], entries[at]["copies"]
+        at = entries[at]["older"]
+    return blocks

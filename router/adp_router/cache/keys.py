@@ -1,0 +1,108 @@
+"""A prompt's identity in a cache: its scope, and the chained keys of its blocks."""
+
+import struct
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
+
+from adp_router.cache.kernels import Keys, chain
+
+Tokens = NDArray[np.uint32]
+
+HASH_NAME = "adp-chain-1"
+NO_TOKENS: Tokens = np.zeros(0, np.uint32)
+NO_KEYS: Keys = np.zeros(0, np.uint64)
+_ABSENT = b"\xff\xff\xff\xff"
+_LENGTH = struct.Struct("<I")
+
+
+class Scope(NamedTuple):
+    """Whose cache a prompt is in. Blocks of one scope are never a hit for another."""
+
+    model: str
+    adapter: str | None = None
+    salt: str | None = None
+
+    def root_key(self) -> int:
+        """The parent of a prompt's first block. Fields carry their length, so no two scopes read the same."""
+        written = b""
+        for field in self:
+            text = None if field is None else field.encode(errors="surrogatepass")
+            written += _ABSENT if text is None else _LENGTH.pack(len(text)) + text
+        return xxh3_64_intdigest(written)
+
+
+class Prompt:
+    """What a cache could hold of a request: all but the last token, which an engine always computes.
+
+    Only the first `known` tokens are the engine's own. The rest are stand-ins, for an image or for text without a
+    tokenizer: they can match what this router sent before, but no engine's report.
+    `length` is the request's weight in tokens, which may be more than it holds.
+    """
+
+    __slots__ = ("_keys", "has_stand_ins", "known", "length", "scope", "tokens")
+
+    def __init__(self, scope: Scope, tokens: Tokens, length: int, known: int | None = None) -> None:
+        self.scope = scope
+        self.tokens = tokens
+        self.length = length
+        self.known = len(tokens) if known is None else min(known, len(tokens))
+        self.has_stand_ins = self.known < len(tokens)
+        self._keys: dict[tuple[str, int], Keys] = {}
+
+    @classmethod
+    def of(cls, scope: Scope, tokens: Tokens, known: int | None = None) -> "Prompt":
+        return cls(scope, tokens[:-1], len(tokens), known)
+
+    @classmethod
+    def unread(cls, scope: Scope, length: int) -> "Prompt":
+        """A prompt that matches nothing, and weighs `length` tokens."""
+        return cls(scope, NO_TOKENS, length)
+
+    @classmethod
+    def from_keys(cls, model: str, keys: Keys, block_size: int) -> "Prompt":
+        """A prompt that another router hashed."""
+        prompt = cls(Scope(model), NO_TOKENS, len(keys) * block_size + 1)
+        prompt._keys[model, block_size] = keys
+        return prompt
+
+    @property
+    def exact(self) -> bool:
+        """Whether this is the whole prompt as the engine sees it, so that the engine's counts compare with ours."""
+        return self.known == self.length - 1
+
+    def keys(self, block_size: int, model: str) -> Keys:
+        """The keys of the whole blocks, for a cache that calls the base model `model`."""
+        keys = self._keys.get((model, block_size))
+        if keys is None:
+            keys = self._keys[model, block_size] = self._compute_keys(block_size, model)
+        return keys
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Several times faster than pickling the array."""
+        return _unpickled, (tuple(self.scope), self.tokens.tobytes(), self.length, self.known)
+
+    def shed_tokens(self) -> None:
+        """Keep only the keys that were computed, which take an eighth of the memory at 16 tokens a block."""
+        self.tokens = NO_TOKENS
+
+    def _compute_keys(self, block_size: int, model: str) -> Keys:
+        for (known_model, known_size), known in self._keys.items():
+            stride, remainder = divmod(block_size, known_size)
+            if known_model == model and not remainder:
+                return known[stride - 1 :: stride]
+        if len(self.tokens) < block_size:
+            return NO_KEYS
+        return chain(self.tokens, _root_key(model, self.scope.adapter, self.scope.salt), block_size)
+
+
+@lru_cache(32)
+def _root_key(model: str, adapter: str | None, salt: str | None) -> int:
+    return Scope(model, adapter, salt).root_key()
+
+
+def _unpickled(scope: tuple[str, str | None, str | None], tokens: bytes, length: int, known: int) -> Prompt:
+    return Prompt(Scope(*scope), np.frombuffer(tokens, np.uint32), length, known)
