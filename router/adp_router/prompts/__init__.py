@@ -1,0 +1,1 @@
+"""From an API body to the tokens that the engine will see."""

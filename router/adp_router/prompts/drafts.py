@@ -1,0 +1,130 @@
+"""From the body of any API to a draft: the prompt as text and token ids, with nothing tokenized yet."""
+
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import orjson
+from msgspec import Struct
+
+from adp_router.cache.keys import Tokens
+from adp_router.prompts import messages, responses
+from adp_router.prompts.apis import Api
+from adp_router.prompts.bodies import Json, UnreadableError, listed
+from adp_router.prompts.dialects import Dialect, vllm
+from adp_router.prompts.media import Media
+from adp_router.prompts.template import Templates
+
+BYTES_PER_TOKEN = 4
+_MAX_COUNTED_PROMPTS = 256  # of a batch; the others are weighed by their size
+
+
+class Draft(Struct):
+    """`segments` make the prompt: text to tokenize, and stand-ins for media. Or they are the client's ids alone."""
+
+    segments: list[str | Tokens]
+    has_media: bool = False
+    # False if the text is only a stable form of a chat, for lack of a template.
+    is_rendered: bool = True
+    add_special_tokens: bool = False
+    keep: slice | None = None
+    # The other prompts of a batch, which only add weight.
+    other_texts: Sequence[str] = ()
+    other_tokens: int = 0
+
+
+def draft(api: Api, body: Json, dialect: Dialect, templates: Templates | None) -> Draft | None:
+    """None if the prompt is, in part, stored in the engine."""
+    keep = _truncation(api, body) if "truncate_prompt_tokens" in body and dialect.truncates else None
+    match api:
+        case Api.CHAT if dialect.ids_field and body.get(dialect.ids_field) is not None:
+            return Draft([to_tokens(listed(body[dialect.ids_field]))])
+        case Api.CHAT:
+            return _chat(body, dialect, templates, keep)
+        case Api.COMPLETIONS:
+            return _raw(body["prompt"], body.get("add_special_tokens", True), keep)
+        case Api.RESPONSES if body.get("previous_response_id") or body.get("conversation"):
+            return None
+        case Api.RESPONSES:
+            chat = {**responses.as_chat(body), "add_special_tokens": dialect.wraps_responses}
+            return _chat(chat, dialect, templates, keep)
+        case Api.MESSAGES:
+            return _chat(messages.as_chat(body, templates), dialect, templates, keep)
+        case Api.EMBEDDINGS:
+            return _embedding(body, dialect, templates, keep)
+
+
+def prompt_field(api: Api) -> str:
+    return "prompt" if api is Api.COMPLETIONS else "input"
+
+
+def to_tokens(ids: Sequence[Any]) -> Tokens:
+    """Raises unless every one of `ids` is an integer that fits."""
+    tokens = np.frombuffer(array("I", ids if isinstance(ids, list) else list(ids)), np.uint32)
+    if any(ids[at] is True or ids[at] is False for at in (tokens < 2).nonzero()[0].tolist()):
+        raise UnreadableError("a boolean is no token id")
+    return tokens
+
+
+def _raw(prompt: object, add_special_tokens: bool, keep: slice | None) -> Draft:
+    prompts: list[Any] = [prompt] if isinstance(prompt, str) or isinstance(listed(prompt)[0], int) else listed(prompt)
+    first, others = prompts[0], prompts[1:]
+    if not first or any(type(other) is not type(first) for other in others):
+        raise UnreadableError("an empty prompt, or a mixed batch")
+    if not isinstance(first, str):
+        other_tokens = sum(len(range(len(other))[keep or slice(None)]) for other in others)
+        return Draft([to_tokens(listed(first))], keep=keep, other_tokens=other_tokens)
+    return Draft(
+        [first],
+        add_special_tokens=add_special_tokens,
+        keep=keep,
+        other_texts=others[:_MAX_COUNTED_PROMPTS],
+        other_tokens=sum(map(len, others[_MAX_COUNTED_PROMPTS:])) // BYTES_PER_TOKEN,
+    )
+
+
+def _embedding(body: Json, dialect: Dialect, templates: Templates | None, keep: slice | None) -> Draft:
+    match given := body["messages"] if "messages" in body else body["input"]:
+        case [dict(), *_]:
+            chats = [given]
+        case [[dict(), *_], *_]:
+            chats = given
+        case _:
+            return _raw(given, body.get("add_special_tokens", True), keep)
+    first = _chat({"add_generation_prompt": False, **body, "messages": chats[0]}, dialect, templates, keep)
+    first.other_tokens = sum(len(orjson.dumps(chat)) for chat in chats[1:]) // BYTES_PER_TOKEN
+    return first
+
+
+def _chat(body: Json, dialect: Dialect, templates: Templates | None, keep: slice | None) -> Draft:
+    if body.get("chat_template") or (body.get("chat_template_kwargs") or {}).get("chat_template"):
+        raise UnreadableError("a client's template is a program, which the router does not run")
+    if not body["messages"]:
+        raise UnreadableError("no messages")
+    media = Media()
+    texts = [_stable_text(body, media)] if templates is None else dialect.render(body, templates, media)
+    segments = [segment for text in texts for segment in media.split(text)]
+    return Draft(segments, media.count > 0, templates is not None, bool(body.get("add_special_tokens")), keep)
+
+
+def _stable_text(body: Json, media: Media) -> str:
+    """A form of the chat that a later turn extends, and in which whatever a template might print makes a difference."""
+    tools = body.get("tools")
+    texts = [orjson.dumps(tools).decode()] if tools else []
+    for message in vllm.normalise_messages(body, False, media):
+        texts += ("\x1e", message.pop("role"), "\x1f", message.pop("content"))
+        if message:
+            texts += ("\x1f", repr(message))
+    return "".join(texts)
+
+
+def _truncation(api: Api, body: Json) -> slice | None:
+    """The tokens that `truncate_prompt_tokens` keeps. At -1 it cuts to the model's limit, which few prompts reach."""
+    limit = body.get("truncate_prompt_tokens")
+    if limit is None or limit == -1 or api in (Api.RESPONSES, Api.MESSAGES):
+        return None
+    if type(limit) is not int or limit < 1:
+        raise UnreadableError("nothing would be left of the prompt")
+    side = body.get("truncation_side") or ("right" if api is Api.EMBEDDINGS else "left")
+    return slice(-limit, None) if side == "left" else slice(limit)

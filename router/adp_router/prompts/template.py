@@ -1,0 +1,103 @@
+"""A model's chat template, and what engines infer from it before they use it."""
+
+from collections.abc import Mapping
+
+from jinja2 import TemplateSyntaxError
+from jinja2.ext import loopcontrols
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from adp_router.prompts.bodies import Json, UnreadableError
+from adp_router.prompts.content_form import loops_over_content, suggests_parts
+from adp_router.prompts.files import TokenizerError
+from adp_router.prompts.sandbox import Sandbox
+
+_END_OF_FINAL = "ADP_END_OF_FINAL_MESSAGE"
+_PROBE = "ADP_PROBE"
+_THINKING_EFFORTS = ("low", "medium", "high", "xhigh", "max")
+_SANDBOX = Sandbox()
+
+
+class Template:
+    """`variables` are what it always sees: the special tokens, and the pool's `chat_template_kwargs`."""
+
+    def __init__(self, source: str, variables: Json) -> None:
+        try:
+            tree = _SANDBOX.parse(source)
+            self._compiled = _SANDBOX.from_string(source)
+        except TemplateSyntaxError as error:
+            problem = f"the chat template is not valid at line {error.lineno} ({error.message})"
+            raise TokenizerError(f"{problem}; set the pool's chat_template to the one that the engine uses") from error
+        self.source = source
+        self.loops_over_content = loops_over_content(tree)
+        self.takes_parts_in_sglang = suggests_parts(source, tree)
+        self.knows_developer = '"developer"' in source or "'developer'" in source
+        unset = {"tools": None, "documents": None, "add_generation_prompt": False}
+        self._variables = {**_SANDBOX.globals, **unset, **variables}
+        self.refuses_strings = self.loops_over_content and _PROBE not in (self.try_render(["user"], {}, _PROBE) or "")
+
+    def render(self, messages: list[Json], variables: Json) -> str:
+        # `new_context` would copy all the variables, and list the globals.
+        compiled = self._compiled
+        context = Context(_SANDBOX, {**self._variables, **variables, "messages": messages}, None, compiled.blocks)
+        return "".join(compiled.root_render_func(context))
+
+    def render_open(self, messages: list[Json], variables: Json) -> str:
+        """Render up to the end of the last message's text, for the model to go on from there."""
+        # The space shows whether the template trims the text.
+        ending = _END_OF_FINAL + " "
+        content = messages[-1]["content"]
+        if isinstance(content, str):
+            content += ending
+        else:
+            at = max(at for at, part in enumerate(content) if "text" in part)
+            content = [*content[:at], {**content[at], "text": content[at]["text"] + ending}, *content[at + 1 :]]
+        rendered = self.render([*messages[:-1], {**messages[-1], "content": content}], variables)
+        text, found, rest = rendered.rpartition(_END_OF_FINAL)
+        if not found:
+            raise UnreadableError("the template drops the message that is to be continued")
+        return text if rest.startswith(" ") else text.rstrip()
+
+    def try_render(self, roles: list[str], variables: Json, content: str | list[Json] | None = None) -> str | None:
+        """A made-up chat with these roles, or None if the template refuses it."""
+        content = content or ([{"type": "text", "text": _PROBE}] if self.loops_over_content else _PROBE)
+        messages = [{"role": role, "content": content} for role in roles]
+        try:
+            return self.render(messages, {"add_generation_prompt": True, **variables})
+        except Exception:  # noqa: BLE001 - a template is a program, and can fail in any way
+            return None
+
+
+class Templates:
+    """A model's template, and the one that it may have for requests with tools."""
+
+    def __init__(self, sources: Mapping[str, str], variables: Json) -> None:
+        self.default = Template(sources["default"], variables)
+        self.for_tools = Template(sources["tool_use"], variables) if "tool_use" in sources else self.default
+        # Text that shows which tokens come between turns.
+        self.sample = self.default.try_render(["user", "assistant"] * 2 + ["user"], {}) or self.default.source
+        self.wants_system_first = any(map(_wants_system_first, {self.default.source, self.for_tools.source}))
+        self.honours_no_effort = _honours_no_effort(self.default)
+
+    def pick(self, tools: object) -> Template:
+        return self.default if tools is None else self.for_tools
+
+
+def _wants_system_first(source: str) -> bool:
+    """vLLM's test. It gives the template no special tokens or helpers, so one that needs them fails it too."""
+    bare = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols])
+    messages = [{"role": role, "content": "t"} for role in ("system", "user", "system", "user")]
+    try:
+        bare.from_string(source).render(messages=messages, add_generation_prompt=False)
+    except Exception:  # noqa: BLE001 - a template is a program, and can fail in any way
+        return True
+    return False
+
+
+def _honours_no_effort(template: Template) -> bool:
+    """Whether the reasoning effort `none` is accepted, and renders unlike every other."""
+    none, *others = (
+        template.try_render(["user"], {"reasoning_effort": effort, "enable_thinking": effort != "none"})
+        for effort in ("none", *_THINKING_EFFORTS)
+    )
+    return none is not None and none not in others
