@@ -1,0 +1,1 @@
+"""What differs between engines, and the KV event streams that they publish."""

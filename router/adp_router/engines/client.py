@@ -1,0 +1,89 @@
+"""The router's own calls to an endpoint: health, discovery, load and tokenizing. Clients' requests go by the relay."""
+
+from ssl import SSLContext
+from typing import Any
+
+import aiohttp
+import orjson
+
+_MAX_REPLY_BYTES = 64 * 2**20
+
+
+class CallError(Exception):
+    """A call had no usable reply. `status` is None unless the endpoint answered with an error."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class SilenceError(CallError):
+    """A call had no answer in time."""
+
+
+def open_session(idle_s: float) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=idle_s),
+        cookie_jar=aiohttp.DummyCookieJar(),
+    )
+
+
+class Client:
+    def __init__(
+        self,
+        session: aiohttp.ClientSession,
+        url: str,
+        token: str | None,
+        timeout_s: float,
+        ssl: SSLContext | None = None,
+    ) -> None:
+        self.url = url
+        self._session = session
+        self.set_access(token, timeout_s, ssl)
+
+    def set_access(self, token: str | None, timeout_s: float, ssl: SSLContext | None) -> None:
+        self.ssl = ssl
+        self._headers = {"authorization": f"Bearer {token}"} if token else {}
+        self._timeout = aiohttp.ClientTimeout(total=timeout_s)
+
+    async def get(self, route: str, headers: dict[str, str] | None = None) -> bytes:
+        return await self._call("GET", route, None, headers or {})
+
+    async def get_json(self, route: str, headers: dict[str, str] | None = None) -> Any:
+        return self._parse(route, await self.get(route, headers))
+
+    async def post_json(self, route: str, body: object = None, headers: dict[str, str] | None = None) -> Any:
+        data = None if body is None else orjson.dumps(body)
+        reply = await self._call("POST", route, data, {"content-type": "application/json", **(headers or {})})
+        return self._parse(route, reply)
+
+    def _parse(self, route: str, reply: bytes) -> Any:
+        try:
+            return orjson.loads(reply)
+        except orjson.JSONDecodeError:
+            raise CallError(f"{self.url}{route} did not answer with JSON", 200) from None
+
+    async def _call(self, method: str, route: str, data: bytes | None, headers: dict[str, str]) -> bytes:
+        url = self.url + route
+        try:
+            async with self._session.request(
+                method,
+                url,
+                data=data,
+                headers=headers | self._headers,
+                timeout=self._timeout,
+                allow_redirects=False,
+                ssl=self.ssl or True,
+            ) as response:
+                reply = bytearray()
+                async for piece in response.content.iter_any():
+                    reply += piece
+                    if len(reply) > _MAX_REPLY_BYTES:
+                        raise CallError(f"{url} sent too long a reply", response.status)
+        except TimeoutError:
+            raise SilenceError(f"{url} did not answer in time") from None
+        except aiohttp.ClientError as error:
+            raise CallError(f"{url} cannot be reached ({error})") from None
+        if response.status != 200:
+            raise CallError(f"{url} answered {response.status}", response.status)
+        return bytes(reply)

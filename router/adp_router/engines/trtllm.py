@@ -1,0 +1,134 @@
+"""TensorRT-LLM's `trtllm-serve`. HTTP cannot pin one of its ranks, so a whole server is one rank to the router.
+
+Reading `/kv_cache_events` or `/metrics` removes what was read. The router reads the first only when told to, and
+never the second.
+"""
+
+import asyncio
+from collections.abc import Iterator
+
+import msgspec
+import numpy as np
+
+from adp_router.cache.mirror import Cleared, Event, Removed, Stored
+from adp_router.engines.base import Count, Engine, Facts, Positive, shaped
+from adp_router.engines.client import CallError, Client
+from adp_router.engines.events import alias_of, extra_hash
+from adp_router.engines.feed import Feed, Sink
+
+_POLL_INTERVAL_S = 0.05
+_RETRY_INTERVAL_S = 1.0
+_MAX_INNER_RANKS = 1024
+
+
+class _ServerInfo(msgspec.Struct):
+    tokens_per_block: Positive | None = None
+
+
+class _Token(msgspec.Struct):
+    token_id: Count
+    token_extra_id: int = 0
+
+
+class _Block(msgspec.Struct):
+    block_hash: int | str
+    tokens: list[_Token]
+    cache_salt: str | None = None
+    lora_id: int | None = None
+    mm_keys: list[object] | None = None
+
+
+class _Data(msgspec.Struct):
+    type: str
+    parent_hash: int | str | None = None
+    blocks: list[_Block] = []
+    block_hashes: list[int | str] = []
+
+
+class _Envelope(msgspec.Struct):
+    data: _Data
+    event_id: int | None = None
+    window_size: int | None = None
+    attention_dp_rank: Count | None = None
+    layer_group_id: int | None = None
+
+
+class TrtLlm(Engine):
+    async def discover(self) -> Facts:
+        return Facts(block_size=shaped(await self.client.get_json("/server_info"), _ServerInfo).tokens_per_block)
+
+
+class PolledFeed(Feed):
+    """Mirrors the blocks of all the server's inner ranks together, each rank's under aliases of its own."""
+
+    def __init__(self, sink: Sink, client: Client, block_size: int | None) -> None:
+        super().__init__(sink)
+        self._client = client
+        self._block_size = block_size or 0
+        self._window = 0
+        self._last_ids: dict[int, int] = {}
+
+    async def run(self) -> None:
+        while True:
+            try:
+                events = shaped(await self._client.post_json("/kv_cache_events"), list[object])
+            except CallError as error:
+                self.is_connected = False
+                if error.status is None:  # the reply may have been lost, and its events with it
+                    self.lose()
+                await asyncio.sleep(_RETRY_INTERVAL_S)
+                continue
+            self.is_connected = True
+            for event in events:
+                self.take(event)
+                await asyncio.sleep(0)
+            await asyncio.sleep(_POLL_INTERVAL_S)
+
+    def take(self, raw: object) -> None:
+        try:
+            envelope = shaped(raw, _Envelope)
+        except CallError:
+            self.apply([None])
+            return
+        self._check_order(envelope)
+        self._window = max(self._window, envelope.window_size or 0)
+        if not envelope.layer_group_id and (envelope.window_size or self._window) == self._window:
+            self.apply(self._events(envelope))
+
+    def _check_order(self, envelope: _Envelope) -> None:
+        """An id may follow its rank's last or the server's last: which of the two they count is not documented."""
+        number, rank = envelope.event_id, (envelope.attention_dp_rank or 0) % _MAX_INNER_RANKS
+        if number is None:
+            return
+        last = self._last_ids.get(rank)
+        if last is not None and number < last:
+            self._last_ids.clear()
+            self.restart()
+        if number and number - 1 not in self._last_ids.values() and number != last:
+            self.lose()
+        self._last_ids[rank] = number
+
+    def _events(self, envelope: _Envelope) -> Iterator[Event]:
+        data, inner_rank = envelope.data, extra_hash(envelope.attention_dp_rank or 0)
+
+        def alias(block_hash: int | str) -> int:
+            return alias_of(block_hash) ^ inner_rank
+
+        if data.type == "created" and not envelope.attention_dp_rank and len(self._last_ids) < 2:
+            yield Cleared()
+        elif data.type == "removed":
+            yield Removed(np.array([alias(block_hash) for block_hash in data.block_hashes], np.uint64))
+        elif data.type == "stored" and data.blocks:
+            self._block_size = max(self._block_size, len(data.blocks[0].tokens))
+            whole = next((at for at, block in enumerate(data.blocks) if len(block.tokens) != self._block_size), None)
+            blocks = data.blocks[:whole]
+            if blocks and self._block_size:
+                yield Stored(
+                    aliases=np.array([alias(block.block_hash) for block in blocks], np.uint64),
+                    parent=None if data.parent_hash is None else alias(data.parent_hash),
+                    tokens=np.array([token.token_id for block in blocks for token in block.tokens], np.uint32),
+                    block_size=self._block_size,
+                    adapter=f"#{blocks[0].lora_id}" if blocks[0].lora_id else None,
+                    salt=blocks[0].cache_salt,
+                    extras={at: extra_hash(block.mm_keys) for at, block in enumerate(blocks) if block.mm_keys},
+                )

@@ -1,0 +1,57 @@
+"""A ZMQ socket that is read directly. pyzmq's asyncio sockets make a future of every poll and every message."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import zmq
+
+MAX_QUEUED_BATCHES = 20_000
+_MAX_BATCH_BYTES = 256 * 2**20
+_NOBLOCK = int(zmq.NOBLOCK)
+
+Context = zmq.Context[Any]
+Socket = zmq.Socket[bytes]
+
+
+def open_socket(context: Context, kind: int, address: str) -> Socket:
+    socket: Socket = context.socket(kind, socket_class=zmq.Socket)
+    socket.setsockopt(zmq.LINGER, 0)
+    socket.setsockopt(zmq.RCVHWM, MAX_QUEUED_BATCHES)
+    socket.setsockopt(zmq.MAXMSGSIZE, _MAX_BATCH_BYTES)
+    socket.setsockopt(zmq.TCP_KEEPALIVE, 1)
+    socket.setsockopt(zmq.IPV6, int("[" in address))
+    return socket
+
+
+def receive(socket: Socket) -> list[bytes] | None:
+    """The frames of the next message, if one is waiting."""
+    try:
+        frame = socket.recv(_NOBLOCK, False)
+    except zmq.Again:
+        return None
+    frames = [frame.bytes]
+    while frame.more:
+        frame = socket.recv(_NOBLOCK, False)
+        frames.append(frame.bytes)
+    return frames
+
+
+@contextmanager
+def watching(*sockets: Socket) -> Iterator[asyncio.Event]:
+    """Sets the event when a message may have come. Clear it only once `receive` has found every socket empty."""
+    loop, has_news = asyncio.get_running_loop(), asyncio.Event()
+
+    def look(socket: Socket) -> None:
+        socket.get(zmq.EVENTS)  # quiets the descriptor, which would wake the loop until the socket is next read
+        has_news.set()
+
+    descriptors = {socket.fileno(): socket for socket in sockets}
+    for descriptor, socket in descriptors.items():
+        loop.add_reader(descriptor, look, socket)
+    try:
+        yield has_news
+    finally:
+        for descriptor in descriptors:
+            loop.remove_reader(descriptor)

@@ -1,0 +1,65 @@
+"""How much of a prompt each rank holds: probes, mirrors, what was learned and what is pending, put together."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from adp_policies import BoolArray, IntArray
+from adp_router.cache.keys import Prompt
+from adp_router.cache.table import NO_LANE
+from adp_router.fleet.ranks import Fleet
+
+if TYPE_CHECKING:
+    from adp_router.reuse.chunks import Search
+
+
+class ProbeReport(NamedTuple):
+    """What the probes said about one prompt, for each rank of the fleet as it was laid out then."""
+
+    layout: int
+    matched: IntArray
+    pending: IntArray
+    blind: BoolArray | None
+    """The ranks whose probe gave no answer, if any."""
+    reuse: IntArray | None = None
+    """A row for each of `REUSE_NAMES`, if some probe reported any."""
+    search: "Search | None" = None
+    """Of the chunk directory, made while the probes were out."""
+
+
+class Match(NamedTuple):
+    reported: IntArray
+    """By mirrors and probes alone. The audit judges this, also while the fleet does not trust it."""
+    matched: IntArray
+    """The prediction."""
+    expected: IntArray
+    """What to score: the prediction, or more where a prefix is on its way to the rank."""
+    reuse: IntArray | None
+    """A row for each of `REUSE_NAMES`, in a pool that has any."""
+
+
+def match(fleet: Fleet, prompt: Prompt, report: ProbeReport | None) -> Match:
+    """Changes nothing."""
+    table, model = fleet.table, fleet.key_model(prompt.scope)
+    reported = np.zeros(len(fleet.ranks), np.int64) if report is None else report.matched.copy()
+    for block_size, lanes in fleet.mirror_lanes.items():
+        table.extend_matches(lanes, prompt.keys(block_size, model), block_size, reported)
+
+    def extended(tokens: IntArray, lanes: IntArray) -> IntArray:
+        tokens = tokens.copy()
+        table.extend_matches(lanes, prompt.keys(fleet.grain, model), fleet.grain, tokens)
+        return tokens
+
+    matched = reported if fleet.trusts_reports else np.zeros_like(reported)
+    learned_lanes = fleet.learned_lanes if prompt.has_stand_ins else fleet.guessed_lanes
+    if learned_lanes is not None:
+        matched = extended(matched, learned_lanes)
+    reuse = None if report is None else report.reuse
+    if fleet.reuse is not None:
+        reuse = fleet.reuse.refine(prompt, reported, matched, reuse, report and report.search)
+    expected = matched
+    if report is not None:
+        expected = np.maximum(expected, report.pending)
+        if report.blind is not None:
+            expected = extended(expected, np.where(report.blind, fleet.learned_lanes, NO_LANE))
+    return Match(reported, matched, extended(expected, fleet.pending_lanes), reuse)

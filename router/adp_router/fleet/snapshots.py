@@ -1,0 +1,81 @@
+"""Mirrors on disk, so that a restarted router still knows the blocks that no event will name again.
+
+A file holds one rank: a line of JSON, then for each block its key, alias and copies as little-endian uint64.
+It has no tokens and no salts.
+"""
+
+import logging
+from pathlib import Path
+from typing import Annotated, NamedTuple
+from urllib.parse import quote
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_hexdigest
+
+from adp_router.cache.keys import HASH_NAME
+
+_log = logging.getLogger(__name__)
+
+_FORMAT = "adp-mirror"
+_VERSION = 1
+_MAX_COPIES = 2**10
+
+
+class State(msgspec.Struct):
+    """Where in its engine's events a mirror stood."""
+
+    model: str
+    block_size: Annotated[int, msgspec.Meta(ge=1, lt=2**31)] | None
+    partial: bool
+    seq: Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
+    digest: int
+    group: int | None
+
+
+class Snapshot(NamedTuple):
+    state: State
+    blocks: NDArray[np.uint64]
+
+
+class _Header(msgspec.Struct):
+    format: str
+    version: int
+    hash: str
+    checksum: str
+    state: State
+
+
+def path_of(folder: Path, pool: str, rank_id: str) -> Path:
+    return folder / f"{quote(rank_id, safe='')}-{xxh3_64_hexdigest(pool.encode())}.mirror"
+
+
+def write(path: Path, snapshot: Snapshot) -> None:
+    """Blocks, and raises `OSError`. A reader finds the old file or the new one, whole."""
+    body = snapshot.blocks.astype("<u8").tobytes()
+    header = _Header(_FORMAT, _VERSION, HASH_NAME, xxh3_64_hexdigest(body), snapshot.state)
+    draft = path.with_suffix(".draft")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft.touch(mode=0o600)
+    draft.write_bytes(msgspec.json.encode(header) + b"\n" + body)
+    draft.replace(path)
+
+
+def read(path: Path) -> Snapshot | None:
+    """Blocks. A snapshot only saves relearning, so one that cannot be used is reported and passed over."""
+    try:
+        line, _, body = path.read_bytes().partition(b"\n")
+        header = msgspec.json.decode(line, type=_Header)
+        if (header.format, header.version, header.hash) != (_FORMAT, _VERSION, HASH_NAME):
+            raise ValueError("it is in a format that this release does not know")
+        if xxh3_64_hexdigest(body) != header.checksum:
+            raise ValueError("it is damaged")
+        blocks = np.frombuffer(body, "<u8").astype(np.uint64).reshape(-1, 3)
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, msgspec.DecodeError) as error:
+        _log.warning("The snapshot %s is not used: %s.", path, error)
+        return None
+    blocks[:, 2].clip(max=_MAX_COPIES, out=blocks[:, 2])
+    return Snapshot(header.state, blocks)
