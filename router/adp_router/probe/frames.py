@@ -1,0 +1,162 @@
+"""The probe stream's wire format, version 1. docs/probe.md specifies it."""
+
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Annotated
+
+import msgspec
+import numpy as np
+
+from adp_policies import IntArray
+from adp_router.cache.kernels import Keys
+from adp_router.cache.keys import Prompt, Scope, Tokens
+from adp_router.config.schema import MAX_RANKS
+from adp_router.fleet.reusing import REUSE_NAMES
+
+ROUTE = "/v1/probe/stream"
+PROTOCOL = "adp-probe/1"
+ROUTER_HEADER = "x-adp-router"
+VERSION = 1
+MAX_FRAME_BYTES = 64 * 2**20
+MAX_QUERY_TOKENS = 2**22
+MAX_REPLY_QUERIES = 256
+
+HELLO, KEYS, TOKENS, REPLY, REUSE = 1, 2, 3, 4, 5
+
+MATCHED, PENDING, FLAGS, KV_USAGE = 0, 1, 2, 7
+LOAD = slice(3, 7)
+FIELDS = 8
+ROW_BYTES = 4 * FIELDS
+ANSWERED, DOWN, HAS_LOAD, COUNTS_ASKER = 1, 2, 4, 8
+KV_USAGE_SCALE = 1_000_000
+
+_HEAD = struct.Struct("<IB")
+_QUERY = struct.Struct("<QI4x")
+_REPLY = struct.Struct("<QHHH2x")
+
+
+class FrameError(Exception):
+    """The peer does not follow the format, so the stream has to be closed."""
+
+
+class Hello(msgspec.Struct):
+    version: int
+    ranks: Annotated[int, msgspec.Meta(ge=1, le=MAX_RANKS)]
+    hash: str = ""
+    block_size: Annotated[int, msgspec.Meta(ge=1, lt=2**31)] | None = None
+    """The size of block that it wants keys for. None asks for tokens."""
+    model: str | None = None
+    """The model's name in those keys. None asks for the request's own."""
+    adapters: dict[str, str] = {}
+    peer_token: Annotated[str, msgspec.Meta(pattern=r"^[!-~]{1,256}\Z")] | None = None
+    lockstep: bool = False
+    """All its ranks step together."""
+
+
+class _Scope(msgspec.Struct):
+    model: str
+    adapter: str | None = None
+    cache_salt: str | None = None
+
+
+class Splitter:
+    """Cuts a byte stream into frames."""
+
+    def __init__(self) -> None:
+        self._rest = bytearray()
+
+    def feed(self, data: bytes) -> Iterator[tuple[int, bytes]]:
+        if self._rest:
+            self._rest += data
+            if len(self._rest) < _HEAD.size or len(self._rest) < _HEAD.size + self._head(self._rest, 0)[0]:
+                return
+            data, self._rest = bytes(self._rest), bytearray()
+        at, size = 0, len(data)
+        while size - at >= _HEAD.size:
+            length, kind = self._head(data, at)
+            end = at + _HEAD.size + length
+            if end > size:
+                break
+            yield kind, data[at + _HEAD.size : end]
+            at = end
+        if at < size:
+            self._rest += data[at:]
+
+    @staticmethod
+    def _head(data: bytes | bytearray, at: int) -> tuple[int, int]:
+        length, kind = _HEAD.unpack_from(data, at)
+        if length > MAX_FRAME_BYTES:
+            raise FrameError("a frame is too long")
+        return length, kind
+
+
+def _frame(kind: int, *parts: bytes) -> bytes:
+    return b"".join((_HEAD.pack(sum(map(len, parts)), kind), *parts))
+
+
+def write_hello(hello: Hello) -> bytes:
+    return _frame(HELLO, msgspec.json.encode(hello))
+
+
+def read_hello(payload: bytes) -> Hello:
+    try:
+        hello = msgspec.json.decode(payload, type=Hello)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise FrameError(f"the hello cannot be read: {error}") from None
+    if hello.version != VERSION:
+        raise FrameError(f"version {hello.version} is not known")
+    return hello
+
+
+def write_keys(ticket: int, block_size: int, keys: Keys) -> bytes:
+    return _frame(KEYS, _QUERY.pack(ticket, block_size), keys.tobytes())
+
+
+def write_tokens(ticket: int, scope: Scope, tokens: Tokens) -> bytes:
+    return _frame(TOKENS, _QUERY.pack(ticket, len(tokens)), tokens.tobytes(), msgspec.json.encode(_Scope(*scope)))
+
+
+def read_query(kind: int, payload: bytes, model: str) -> tuple[int, Prompt]:
+    """A query's ticket and prompt. `model` is the name under which its keys are looked up."""
+    try:
+        ticket, number = _QUERY.unpack_from(payload)
+        if kind == KEYS:
+            if not 0 < number < 2**31:
+                raise ValueError("no block has this size")
+            return ticket, Prompt.from_keys(model, np.frombuffer(payload, np.uint64, offset=_QUERY.size), number)
+        tokens = np.frombuffer(payload, np.uint32, number, _QUERY.size)
+        scope = msgspec.json.decode(payload[_QUERY.size + tokens.nbytes :], type=_Scope)
+    except (struct.error, msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise FrameError(f"a query cannot be read: {error}") from None
+    return ticket, Prompt(Scope(scope.model, scope.adapter, scope.cache_salt), tokens, number + 1)
+
+
+def write_reply(first_ticket: int, answers: Sequence[bytes]) -> bytes:
+    """The rows for each of some queries with consecutive tickets."""
+    return _frame(REPLY, _REPLY.pack(first_ticket, len(answers), len(answers[0]) // ROW_BYTES, FIELDS), *answers)
+
+
+def write_reuse(ticket: int, reuse: IntArray) -> bytes:
+    """It goes before the reply to its query, and is laid out like one. A rank's fields are `REUSE_NAMES`."""
+    fields, ranks = reuse.shape
+    return _frame(REUSE, _REPLY.pack(ticket, 1, ranks, fields), reuse.T.astype(np.int32).tobytes())
+
+
+def read_reuse(payload: bytes) -> tuple[int, IntArray]:
+    ticket, queries, rows = read_reply(payload, len(REUSE_NAMES))
+    if queries != 1:
+        raise FrameError("reuse is reported for one query at a time")
+    return ticket, np.frombuffer(rows, np.int32).reshape(-1, len(REUSE_NAMES)).T.astype(np.int64)
+
+
+def read_reply(payload: bytes, known: int = FIELDS) -> tuple[int, int, bytes]:
+    """A reply's first ticket, its number of queries, and their rows. Fields that a later release adds are skipped."""
+    if len(payload) < _REPLY.size:
+        raise FrameError("a reply is too short")
+    ticket, queries, ranks, fields = _REPLY.unpack_from(payload)
+    rows = payload[_REPLY.size : _REPLY.size + 4 * queries * ranks * fields]
+    if not queries or fields < known or len(rows) != 4 * queries * ranks * fields:
+        raise FrameError("a reply is too short")
+    if fields > known:
+        rows = np.frombuffer(rows, np.int32).reshape(-1, fields)[:, :known].tobytes()
+    return ticket, queries, rows

@@ -1,0 +1,289 @@
+"""Asks all the probe endpoints of a fleet at once, under one deadline."""
+
+import asyncio
+from collections.abc import Callable, Hashable
+from operator import attrgetter
+from ssl import SSLContext
+
+import aiohttp
+import numpy as np
+
+from adp_policies import BoolArray, IntArray
+from adp_router.cache.keys import Prompt
+from adp_router.engines.client import Client
+from adp_router.fleet.matching import ProbeReport
+from adp_router.fleet.ranks import Endpoint, Fleet
+from adp_router.probe import frames
+from adp_router.probe.rounds import Round, Seating
+from adp_router.probe.target import Target
+from adp_router.telemetry.metrics import Metrics
+from adp_router.telemetry.tasks import Tasks
+
+_CALL_TIMEOUT_S = 2.0  # a JSON call outlives the deadline: cutting it off would cost its connection
+_STALL_S = 0.005
+_AFTER_STALL_S = 0.002
+_MAX_ROUND = 64
+_HELLO = attrgetter("hello")
+
+
+class Prober:
+    def __init__(
+        self,
+        fleet: Fleet,
+        session: aiohttp.ClientSession,
+        router_id: str,
+        metrics: Metrics,
+        clock: Callable[[], float],
+    ) -> None:
+        self._fleet = fleet
+        self._metrics = metrics
+        self._clock = clock
+        self._loop = asyncio.get_running_loop()
+        self._last_ticket = 0
+        self._next_round: Round | None = None
+        self._open: dict[int, Round] = {}
+        """By each of its tickets."""
+        self._tasks = Tasks()
+        self._some_are_down = False
+        self._session = session
+        self._router_id = router_id
+        self.targets: list[Target] = []
+        self._leaving: set[Target] = set()
+        self._target_of: dict[Hashable, Target] = {}
+        self._keepers: dict[Target, asyncio.Task[None]] | None = None
+        """The tasks that keep the streams open, once started."""
+        self._follow_fleet()
+        fleet.watchers.append(self._follow_fleet)
+
+    def start(self) -> None:
+        self._keepers = {}
+        self._follow_endpoints()
+
+    async def close(self) -> None:
+        self._keepers = None
+        await self._tasks.close()
+        self._send_next()
+        for round_ in set(self._open.values()):
+            self._finish(round_)
+        for target in {*self.targets, *self._leaving}:
+            await target.close()
+
+    def lockstep_endpoints(self) -> set[Endpoint]:
+        """Those whose stream says that their ranks step together."""
+        targets = (target for target in self.targets if target.is_lockstep)
+        return {endpoint for target in targets for endpoint in target.endpoints}
+
+    async def prepare(self, endpoint: Endpoint) -> None:
+        """Open the stream of an endpoint that is about to be used, if it offers one."""
+        for target in self.targets:
+            if endpoint in target.endpoints:
+                await target.connect()
+
+    async def probe(self, prompt: Prompt, ranks: BoolArray | None = None) -> tuple[int, ProbeReport | None]:
+        """Gives the query's ticket and the matches, and brings the fleet's foreign load up to date.
+
+        With `ranks`, only their endpoints are asked.
+        """
+        ticket, future = self._join(prompt, ranks)
+        report = await future
+        if report is None and ranks is None:  # ranks came or went meanwhile
+            ticket, future = self._join(prompt, None)
+            report = await future
+        return ticket, report
+
+    def _join(self, prompt: Prompt, ranks: BoolArray | None) -> tuple[int, asyncio.Future[ProbeReport | None]]:
+        """Where one slow JSON call would hold up the others, or the targets differ, a query is a round by itself."""
+        round_ = self._next_round
+        is_alone = ranks is not None or (round_ is None and not all(map(_HELLO, self._healthy)))
+        if round_ is not None and (is_alone or len(round_.prompts) == _MAX_ROUND):
+            self._send_next()
+        self._last_ticket = ticket = self._last_ticket + 1
+        round_ = self._next_round or Round(ticket)
+        round_.prompts.append(prompt)
+        round_.futures.append(future := self._loop.create_future())
+        if is_alone:
+            self._send(round_, ranks)
+        elif self._next_round is None:
+            self._next_round = round_
+            self._loop.call_soon(self._send_next)
+        return ticket, future
+
+    def _send_next(self) -> None:
+        round_, self._next_round = self._next_round, None
+        if round_ is not None:
+            self._send(round_, None)
+
+    def _send(self, round_: Round, ranks: BoolArray | None) -> None:
+        fleet, now_s, queries = self._fleet, self._clock(), len(round_.prompts)
+        round_.begin(self._seating, fleet.own.copy())
+        round_.asked = ranks
+        for target in self._healthy if ranks is None else self._targets_of(ranks):
+            reason = target.ask(round_, now_s)
+            if reason is None:
+                round_.due[target] = queries
+            else:
+                self._count_failure(target, reason, queries)
+        if not round_.due:
+            self._finish(round_)
+            return
+        self._open.update(dict.fromkeys(range(round_.first_ticket, round_.first_ticket + queries), round_))
+        timeout_s = fleet.config.probe_timeout
+        round_.timer = self._loop.call_later(timeout_s, self._expire, round_, now_s + timeout_s)
+        if fleet.reuse is not None:
+            self._loop.call_soon(self._search_chunks, round_)
+
+    def _search_chunks(self, round_: Round) -> None:
+        """While the probes are out."""
+        if (reuse := self._fleet.reuse) is not None and round_.timer is not None:
+            for at, prompt in enumerate(round_.prompts):
+                round_.take_search(at, reuse.search_chunks(prompt))
+
+    def _targets_of(self, ranks: BoolArray) -> list[Target]:
+        chosen = {self._fleet.ranks[at].endpoint for at in ranks.nonzero()[0].tolist()}
+        if self._some_are_down:  # or nothing would ever show that they are up again
+            chosen |= {rank.endpoint for rank in self._fleet.ranks if rank.reported_down}
+        return [target for target in self._healthy if not chosen.isdisjoint(target.endpoints)]
+
+    def _expire(self, round_: Round, deadline_s: float | None) -> None:
+        if deadline_s is not None and self._clock() - deadline_s > _STALL_S:
+            # The loop was busy, and timers run before sockets are read: the answers may well be waiting.
+            round_.timer = self._loop.call_later(_AFTER_STALL_S, self._expire, round_, None)
+            return
+        for target, queries in round_.due.items():
+            self._count_failure(target, "timeout", queries)
+        self._finish(round_)
+
+    def _deliver(self, target: Target, ticket: int, queries: int, rows: bytes | str) -> None:
+        """One reply may span several rounds, of which the first may be over."""
+        size = len(rows) // queries
+        while queries:
+            round_, taken = self._open.get(ticket), 1
+            if round_ is not None and target in round_.due:
+                at = ticket - round_.first_ticket
+                taken = min(queries, len(round_.prompts) - at)
+                if isinstance(rows, str):
+                    self._count_failure(target, rows, taken)
+                else:
+                    round_.take(target, at, taken, rows[: taken * size])
+                if (owed := round_.due.pop(target) - taken) > 0:
+                    round_.due[target] = owed
+                elif not round_.due:
+                    self._finish(round_)
+            ticket, queries, rows = ticket + taken, queries - taken, rows[taken * size :]
+
+    def _deliver_reuse(self, target: Target, ticket: int, reuse: IntArray) -> None:
+        round_ = self._open.get(ticket)
+        if round_ is not None and target in round_.due:
+            round_.take_reuse(target, ticket - round_.first_ticket, reuse)
+
+    def _finish(self, round_: Round) -> None:
+        if round_.timer is not None:
+            round_.timer.cancel()
+            round_.timer = None
+            for at in range(len(round_.prompts)):
+                del self._open[round_.first_ticket + at]
+        is_current = round_.seating.layout == self._fleet.layout
+        reports = round_.complete(self._reports(round_)) if is_current else [None] * len(round_.futures)
+        for future, report in zip(round_.futures, reports, strict=True):
+            if not future.done():
+                future.set_result(report)
+
+    def _reports(self, round_: Round) -> list[ProbeReport]:
+        fleet = self._fleet
+        table, is_plain = round_.answers()
+        if not is_plain or self._some_are_direct or self._some_are_down:
+            return [
+                ProbeReport(fleet.layout, rows[frames.MATCHED], rows[frames.PENDING], self._take_load(rows, round_))
+                for rows in table
+            ]
+        fleet.foreign[:] = table[-1, frames.LOAD].T
+        np.divide(table[-1, frames.KV_USAGE], frames.KV_USAGE_SCALE, fleet.kv_usage)
+        matches = table[:, : frames.FLAGS].copy()  # jobs hold these for long
+        return [
+            ProbeReport(fleet.layout, matches[at, frames.MATCHED], matches[at, frames.PENDING], None)
+            for at in range(len(matches))
+        ]
+
+    def _take_load(self, rows: IntArray, round_: Round) -> BoolArray | None:
+        """Gives the ranks that were asked and did not answer, if any."""
+        fleet, flags = self._fleet, rows[frames.FLAGS]
+        # A sidecar knows our requests only if they pass through it.
+        counts_ours = (flags & frames.COUNTS_ASKER != 0) | self._direct
+        has_load = flags & frames.HAS_LOAD != 0
+        foreign = np.maximum(rows[frames.LOAD].T - round_.own * counts_ours[:, None], 0)
+        np.copyto(fleet.foreign, foreign, where=has_load[:, None])
+        np.copyto(fleet.kv_usage, rows[frames.KV_USAGE] / frames.KV_USAGE_SCALE, where=has_load)
+        asked = self._probed if round_.asked is None else self._probed & round_.asked
+        for target in self._healthy if round_.asked is None else self._targets_of(round_.asked):
+            for endpoint in target.endpoints:
+                endpoint.probe_reports_load = bool(has_load[endpoint.ranks[0].index])
+        down = flags & frames.DOWN != 0
+        if self._some_are_down and round_.asked is not None:  # an endpoint that was not asked has not recovered
+            unheard = flags & frames.ANSWERED == 0
+            down |= unheard & [rank.reported_down for rank in fleet.ranks]
+        if self._some_are_down or down.any():
+            self._mark_down(down.tolist())
+        blind = asked & fleet.available & (flags & frames.ANSWERED == 0)
+        return blind if blind.any() else None
+
+    def _mark_down(self, down: list[bool]) -> None:
+        self._some_are_down = any(down)
+        if down != [rank.reported_down for rank in self._fleet.ranks]:
+            for rank, is_down in zip(self._fleet.ranks, down, strict=True):
+                rank.reported_down = is_down
+            self._fleet.refresh()
+
+    def _count_failure(self, target: Target, reason: str, queries: int) -> None:
+        self._metrics.probe_failures(self._fleet.name, target.name, reason).inc(queries)
+
+    def _follow_endpoints(self) -> None:
+        """A target stays, with its stream, for as long as nothing that it was made from changes."""
+        fleet = self._fleet
+        timeout_s = max(_CALL_TIMEOUT_S, 2 * fleet.config.probe_timeout)
+        groups: dict[tuple[str, str | None, SSLContext | None], list[Endpoint]] = {}
+        for endpoint in fleet.endpoints:
+            if (config := endpoint.config).source == "probe":
+                groups.setdefault((config.probe_url, config.probe_token, endpoint.ssl), []).append(endpoint)
+        earlier, self._target_of = self._target_of, {}
+        for (url, token, ssl), endpoints in groups.items():
+            key = url, token, ssl, timeout_s, *endpoints
+            if key in earlier:
+                self._target_of[key] = earlier.pop(key)
+            else:
+                client = Client(self._session, url, token, timeout_s, ssl)
+                self._target_of[key] = Target(
+                    fleet, endpoints, client, self._router_id, self._deliver, self._deliver_reuse
+                )
+        self.targets = list(self._target_of.values())
+        if self._keepers is None:
+            return
+        for target in earlier.values():
+            self._keepers.pop(target).cancel()
+            self._leaving.add(target)
+            self._tasks.start(self._retire(target))
+        for target in self.targets:
+            if target not in self._keepers:
+                self._keepers[target] = self._tasks.start(target.keep_stream())
+
+    async def _retire(self, target: Target) -> None:
+        for ticket in list(self._open):
+            self._deliver(target, ticket, 1, b"")
+        await target.close()
+        self._leaving.remove(target)
+
+    def _follow_fleet(self) -> None:
+        self._follow_endpoints()
+        ranks = self._fleet.ranks
+        self._healthy = [target for target in self.targets if any(one.healthy for one in target.endpoints)]
+        self._probed = np.array([rank.endpoint.config.source == "probe" for rank in ranks], np.bool_)
+        self._direct = np.array([rank.endpoint.config.engine != "adp-router" for rank in ranks], np.bool_)
+        self._some_are_direct = bool(self._direct.any())
+        spans: dict[object, tuple[int, int]] = {}
+        seats, before = np.zeros((len(ranks), 3), np.int64), 0
+        for target in self.targets:
+            own = [rank for endpoint in target.endpoints for rank in endpoint.ranks]
+            spans[target] = before, len(own)
+            for place, rank in enumerate(own):
+                seats[rank.index] = before, len(own), place
+            before += len(own)
+        self._seating = Seating(self._fleet.layout, spans, seats)
