@@ -1,0 +1,331 @@
+"""Waiting, placing and leases for one pool. The live router and the simulator both drive this class."""
+
+import logging
+from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import count, islice
+from math import inf
+from random import Random
+
+import numpy as np
+
+from adp_policies import BoolArray, IntArray, Ranks, Request
+from adp_policies.pace import Pace
+from adp_policies.policy import Policy
+from adp_policies.spec import PolicySpec
+from adp_policies.verdicts import Verdict
+from adp_policies.waves import Hold, due_wave
+from adp_router.dispatch.credit import credit
+from adp_router.dispatch.forecast import Forecast
+from adp_router.dispatch.jobs import Job, Usage
+from adp_router.dispatch.leases import Leases
+from adp_router.dispatch.popularity import Popularity
+from adp_router.dispatch.waiting import Waiting
+from adp_router.fleet.matching import Match, ProbeReport, match
+from adp_router.fleet.ranks import GONE, QUEUED, Endpoint, Fleet
+from adp_router.fleet.reusing import BRANCH
+from adp_router.fleet.shortlist import Shortlist
+
+_log = logging.getLogger(__name__)
+
+_LEADING_TOKENS = 64
+_MAX_SHARE_OWED = 2.0
+_TICK_S = 0.001
+
+
+class Dispatcher:
+    """Call `admit` and then `bind` after each arrival, after each event while jobs wait, and at `due_s`."""
+
+    def __init__(self, fleet: Fleet, rng: Random) -> None:
+        self.fleet = fleet
+        self.waiting = Waiting()
+        self.resting: Callable[[], Collection[Endpoint]] = tuple
+        """Gives the endpoints that should take no more for now."""
+        self._forecast = Forecast(fleet)
+        self._leases = Leases(fleet, self._forecast)
+        self._popularity = Popularity()
+        self._holds: dict[Job, Hold] = {}
+        self._unqueued: dict[Job, None] = {}
+        """Waiting jobs that no backlog keeps back: those whose wave has come, and those that a front has queued."""
+        self._policy = Policy(fleet.config.policy)
+        self._by_load = _by_load(fleet.config.policy)
+        self._policy_has_failed = False
+        self._announced: Collection[Endpoint] = ()
+        self._rng = rng
+        self._numbers = count()
+        self._layout = 0
+        self._admit_s = inf
+        self._follow_fleet()
+        fleet.watchers.append(self._follow_fleet)
+
+    @property
+    def leased(self) -> set[Job]:
+        return self._leases.jobs
+
+    @property
+    def pace(self) -> Pace:
+        return self._forecast.pace
+
+    @property
+    def due_s(self) -> float:
+        """When the mere passing of time next changes something."""
+        return min(self._admit_s if self.waiting else inf, self._leases.next_estimate_s)
+
+    def enqueue(self, job: Job) -> None:
+        job.number = next(self._numbers)
+        self.waiting.add(job)
+        if job.front is not None:
+            self._unqueued[job] = None
+
+    def can_serve(self, job: Job) -> bool:
+        """Whether some rank that the job may use is up."""
+        if job.pin is not None and job.strict:
+            return job.pin.index != GONE and bool(self.fleet.available[job.pin.index])
+        allowed = self._allowed(job)
+        return self.fleet.is_ready if allowed is None else bool((allowed & self.fleet.available).any())
+
+    def shortlist(self, job: Job) -> BoolArray | None:
+        """Choose the ranks to probe for the job, and give them unless they are all."""
+        fleet, job.shortlist = self.fleet, None
+        if len(fleet.endpoints) > fleet.config.max_probes:
+            allowed = self._allowed(job)
+            job.shortlist = self._shortlist.choose(job.prompt, fleet.available & (True if allowed is None else allowed))
+        return job.shortlist
+
+    def admit(self, now_s: float) -> list[Job]:
+        """The waiting jobs that may leave now, in turn. Those that have waited should be probed again."""
+        self._admit_s = inf
+        if now_s >= self._leases.next_estimate_s:
+            self._leases.end_estimated_prefills(now_s)
+        if self._holds:
+            for job in due_wave(self._holds, self._ranks(None), now_s):
+                self.end_hold(job)
+            self._admit_s = min((hold.until_s for hold in self._holds.values()), default=inf)
+        room = self._room(now_s)
+        in_turn = self._in_turn(now_s) if room > len(self._unqueued) else iter(self._unqueued)
+        if self._policy.spec.max_active is None:
+            return list(islice(in_turn, room))
+        job_of: dict[int, Job] = {}
+        unmatched = np.zeros(len(self.fleet.ranks), np.int64)
+        requests = (self._request(job_of.setdefault(job.number, job), unmatched) for job in in_turn)
+        return [job_of[request.id] for request in self._policy.admit(requests, self._ranks(None), now_s)[:room]]
+
+    def bind(self, jobs: Sequence[Job], now_s: float) -> list[Job]:
+        """Choose ranks for admitted jobs and charge them, in one step. Gives those that now hold a lease."""
+        blind, matches, requests = None, [], []
+        for job in jobs:
+            job.report = report = self._report(job)
+            matches.append(found := match(self.fleet, job.prompt, report))
+            requests.append(self._assess(job, found, is_first=job.popularity is None))
+            blind = blind if report is None or report.blind is None else report.blind
+        try:
+            verdicts = self._policy.place(requests, self._ranks(blind), now_s, self._rng)
+        except Exception:  # noqa: BLE001 - a user's term may raise anything, and must not fail the request
+            if not self._policy_has_failed:
+                _log.exception("The policy of pool %s failed; such requests are placed by load.", self.fleet.name)
+            self._policy_has_failed = True
+            verdicts = self._by_load.place(requests, self._ranks(blind), now_s, self._rng)
+            for job in jobs:
+                job.fallback = "policy_error"
+        outcomes = list(zip(jobs, matches, verdicts, strict=True))
+        if len(jobs) > 1:
+            outcomes.sort(key=lambda outcome: outcome[2].turn)
+        for job, found, verdict in outcomes:
+            self._carry_out(job, found, verdict, now_s)
+        return [job for job, _, _ in outcomes if job.lease is not None]
+
+    def end_hold(self, job: Job) -> bool:
+        """Let a job go without waiting for its wave. False if that is not what it waits for."""
+        if self._holds.pop(job, None) is not None:
+            self._unqueued[job] = None
+        return job.held_for == "wave" and job in self._unqueued
+
+    def explain(self, job: Job, now_s: float) -> Verdict:
+        """Where the job would go now. It need not be enqueued, and nothing changes."""
+        report = self._report(job)
+        request = self._assess(job, match(self.fleet, job.prompt, report), is_first=False)
+        blind = None if report is None else report.blind
+        try:
+            return self._policy.preview(request, self._ranks(blind), now_s, self._rng)
+        except Exception:  # noqa: BLE001 - as in `bind`
+            return self._by_load.preview(request, self._ranks(blind), now_s, self._rng)
+
+    def surely_matched(self, job: Job) -> int:
+        """What a leased job will find cached on whichever rank its endpoint picks."""
+        assert job.lease is not None
+        matched = match(self.fleet, job.prompt, self._report(job)).matched
+        return min(int(matched[rank.index]) for rank in job.lease.rank.endpoint.ranks)
+
+    def first_token(self, job: Job, now_s: float) -> None:
+        """The rank has prefilled the prompt."""
+        self._leases.first_token(job, now_s)
+
+    def release(self, job: Job, usage: Usage | None, now_s: float) -> None:
+        """End the job, whether it waits or holds a lease. `usage` is None unless the rank served it."""
+        if job.lease is None:
+            self._leave_queue(job, served=False)
+        else:
+            self._leases.close(job, usage, now_s)
+
+    def load_apart_from(self, front: str | None) -> IntArray:
+        """Each rank's load without what `front` sent, and with what other fronts' jobs wait here to add."""
+        load = self.fleet.own + self.fleet.foreign
+        if front in self._leases.load_of_front:
+            load -= self._leases.load_of_front[front]
+        for job in self._holds:
+            if job.front not in (None, front) and job.pin is not None and job.report is not None:
+                uncached = max(job.prompt.length - int(job.report.matched.max()), 1)
+                load[job.pin.index] += 1, uncached, uncached, job.prompt.length
+        return load
+
+    def announce_lockstep(self, endpoints: Collection[Endpoint]) -> None:
+        """These are lockstep by their own account, whatever the configuration says."""
+        if endpoints != self._announced:
+            self._announced = endpoints
+            self._follow_fleet()
+
+    def _room(self, now_s: float) -> int:
+        """How many may leave: under overload, one for each rank that will soon run out of prefill."""
+        limit_s = self._policy.spec.max_backlog if self._forecast.has_seen_backlogs else None
+        if limit_s is None or len(self.waiting) == len(self._holds) + len(self._unqueued):
+            return len(self.waiting)
+        tokens = (self.fleet.own + self.fleet.foreign)[:, QUEUED]
+        room, wait_s = self.pace.room(tokens, self.fleet.available, limit_s, now_s)
+        if not room:
+            self._admit_s = min(self._admit_s, now_s + wait_s + _TICK_S)
+        return len(self._unqueued) + room
+
+    def _in_turn(self, now_s: float) -> Iterator[Job]:
+        yield from self._unqueued
+        yield from (job for job in self.waiting.in_turn(now_s) if job not in self._holds and job not in self._unqueued)
+
+    def _carry_out(self, job: Job, found: Match, verdict: Verdict, now_s: float) -> None:
+        if verdict.hold is not None:
+            self._unqueued.pop(job, None)
+            self._holds[job], job.held_for = verdict.hold, "wave"
+        elif verdict.rank is None:
+            return
+        else:
+            self._leave_queue(job, served=True)
+            lease = self._leases.open(job, found, verdict, now_s)
+            if job.held_for is not None:
+                verdict.held_for, verdict.held_s = job.held_for, now_s - job.arrived_s
+            if job.report is not None and (blind := job.report.blind) is not None:
+                # A blind rank that falls behind its share is next scored as if it had the best match.
+                self._owed += blind / np.count_nonzero(self.fleet.available)
+                self._owed[verdict.rank] -= lease.blind
+                self._owed.clip(-_MAX_SHARE_OWED, 2 * _MAX_SHARE_OWED, out=self._owed)
+        self._admit_s = now_s  # this may give others cover, or leave room for them
+
+    def _leave_queue(self, job: Job, *, served: bool) -> None:
+        self.waiting.remove(job, served=served)
+        self._holds.pop(job, None)
+        self._unqueued.pop(job, None)
+
+    def _report(self, job: Job) -> ProbeReport | None:
+        return job.report if job.report is not None and job.report.layout == self._layout else None
+
+    def _assess(self, job: Job, found: Match, *, is_first: bool) -> Request:
+        fleet, prompt, scored = self.fleet, job.prompt, found.expected
+        if (report := self._report(job)) is not None and report.blind is not None:
+            scored = np.where(report.blind & (self._owed >= _MAX_SHARE_OWED), scored.max(), scored)
+        request = self._request(job, found.matched, scored)
+        if found.reuse is not None:
+            credit(request, found.reuse, fleet, self.pace)
+            if found.reuse[BRANCH].any():
+                self._popularity.note_hybrid()
+        best = int(scored.argmax())
+        keys, blocks = prompt.keys(fleet.grain, fleet.key_model(prompt.scope)), scored.item(best) // fleet.grain
+        key = keys.item(blocks - 1) if 0 < blocks <= len(keys) else None
+        if job.popularity is not None:
+            request.popularity = job.popularity
+        elif key is not None:
+            request.popularity = self._popularity.of(key, is_stored=found.matched.item(best) // fleet.grain == blocks)
+        if is_first:
+            job.popularity = request.popularity
+            self._popularity.count(key)
+            self._forecast.note_arrival(job.arrived_s, request.work_s.item(best))
+        if self._leases.sharing is not None:
+            request.repeated_tokens = self._leases.sharing.repeated_tokens(job)
+        return request
+
+    def _request(self, job: Job, matched: IntArray, expected: IntArray | None = None) -> Request:
+        expected = matched if expected is None else expected
+        return Request(
+            id=job.number,
+            prompt_tokens=job.prompt.length,
+            matched_tokens=matched,
+            expected_tokens=expected,
+            work_s=self._forecast.pace.work_s(job.prompt.length, expected),
+            leading_tokens=job.prompt.tokens[:_LEADING_TOKENS],
+            arrived_s=job.arrived_s,
+            wave_limit_s=self._wave_limit_s(job) if self._forecast.pace.timed_groups else 0.0,
+            pin=None if job.pin is None or job.pin.index == GONE else job.pin.index,
+            strict=job.strict,
+            conversation=job.conversation,
+            allowed=self._preferred(job),
+        )
+
+    def _wave_limit_s(self, job: Job) -> float:
+        """A little is kept back from `max_hold` for the probe that follows the wait."""
+        if job.held_for == "wave":
+            return 0.0
+        limit_s = min(self._policy.spec.max_hold, inf if job.max_hold_s is None else job.max_hold_s)
+        return limit_s - min(self.fleet.config.probe_timeout, limit_s / 10)
+
+    def _allowed(self, job: Job) -> BoolArray | None:
+        if job.pin is not None and job.strict:
+            return np.equal(np.arange(len(self.fleet.ranks)), job.pin.index)
+        if job.endpoints is None:
+            return None
+        return np.array([rank.endpoint in job.endpoints for rank in self.fleet.ranks])
+
+    def _preferred(self, job: Job) -> BoolArray | None:
+        """Of the allowed ranks, those that were probed and those not in slow start, as long as one of them is up."""
+        allowed, resting, fleet = self._allowed(job), self.resting(), self.fleet
+        wishes = [] if job.shortlist is None or self._report(job) is None else [job.shortlist]
+        if resting:
+            wishes.append(np.array([rank.endpoint not in resting for rank in fleet.ranks]))
+        for wish in wishes:
+            narrowed = wish if allowed is None else wish & allowed
+            allowed = narrowed if (narrowed & fleet.available).any() else allowed
+        return allowed
+
+    def _ranks(self, blind: BoolArray | None) -> Ranks:
+        fleet = self.fleet
+        foreign = fleet.foreign
+        if blind is not None:  # silence must make a rank look neither idle nor busy
+            heard = foreign[fleet.available & ~blind]
+            foreign = np.where(blind[:, None], heard.sum(axis=0) // max(len(heard), 1), foreign)
+        load = (fleet.own + foreign).T
+        return Ranks(
+            ids=fleet.ids,
+            available=fleet.available,
+            active_requests=load[0],
+            active_tokens=load[1],
+            queued_prefill_tokens=load[2],
+            context_tokens=load[3],
+            kv_usage=fleet.kv_usage.copy(),
+            pace=self._forecast.pace,
+        )
+
+    def _follow_fleet(self) -> None:
+        fleet, spec, earlier = self.fleet, self.fleet.config.policy, self._policy
+        groups, is_new_layout = (self.pace.groups, self.pace.timed_groups), self._layout != fleet.layout
+        if spec is not earlier.spec:
+            self._policy, self._by_load, self._policy_has_failed = Policy(spec), _by_load(spec), False
+            self._policy.inherit(earlier)
+        if is_new_layout:
+            self._layout = fleet.layout
+            self._owed = np.zeros(len(fleet.ranks))
+            self._shortlist = Shortlist(fleet)
+            self._forecast.lay_out()
+            self._leases.charge_again()
+        self._forecast.group(self._announced)
+        if is_new_layout or spec != earlier.spec or groups != (self.pace.groups, self.pace.timed_groups):
+            self._leases.track_sharing(wanted="resident_tokens" in spec.costs)
+            for job in list(self._holds):
+                self.end_hold(job)
+
+
+def _by_load(spec: PolicySpec) -> Policy:
+    return Policy(PolicySpec(preset="least-load", max_active=spec.max_active))

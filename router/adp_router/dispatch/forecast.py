@@ -1,0 +1,143 @@
+"""Keeps a pool's `Pace` true: which ranks step together, what prefill they have ahead, and how fast they are."""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from adp_policies.kernels import INDEPENDENT, OUTPUT_TOKENS
+from adp_policies.pace import Pace
+from adp_router.dispatch import speeds
+from adp_router.dispatch.jobs import Job, Lease, Usage
+from adp_router.fleet.ranks import CONTEXT, QUEUED, REQUESTS, Endpoint, Fleet, Rank
+
+_MEAN_OVER = 128
+_LONGEST_GAP_S = 5.0
+_TELLING_WAIT_S = 0.25
+
+
+class _Stalls:
+    """A clock that runs while some rank of one group is predicted to prefill."""
+
+    __slots__ = ("total_s", "until_s")
+
+    def __init__(self) -> None:
+        self.total_s = self.until_s = 0.0
+
+    def read(self, now_s: float) -> float:
+        return self.total_s - max(self.until_s - now_s, 0.0)
+
+    def extend(self, until_s: float, now_s: float) -> None:
+        if until_s > self.until_s:
+            self.total_s += until_s - max(self.until_s, now_s)
+            self.until_s = until_s
+
+
+class Forecast:
+    def __init__(self, fleet: Fleet) -> None:
+        self.pace = Pace(0)
+        self._fleet = fleet
+        self._speeds = speeds.Speeds()
+        self._ranks: list[Rank] = []
+        self._stalls_of: dict[Rank, _Stalls] = {}
+        self._stalls: list[_Stalls] = []
+        self._arrivals = self._replies = 0
+        self._arrived_s = self._gap_s = 0.0
+        self._waits, self._waited_share = 0, 0.0
+
+    @property
+    def has_seen_backlogs(self) -> bool:
+        """Whether requests have really waited behind others' prefills. Until then a backlog is only a guess."""
+        return self._waited_share > 0.5
+
+    def lay_out(self) -> None:
+        """Follow the fleet's ranks. Those that stay keep what is known of them."""
+        ranks, earlier = self._fleet.ranks, self.pace
+        self.pace = pace = Pace(len(ranks))
+        pace.constants = earlier.constants
+        pace.arrivals_per_s, pace.usual_work_s = earlier.arrivals_per_s, earlier.usual_work_s
+        errors, present = np.zeros((2, len(ranks))), set(ranks)
+        for was, rank in enumerate(self._ranks):
+            if rank in present:
+                pace.table[:, rank.index], errors[:, rank.index] = earlier.table[:, was], self._speeds.errors[:, was]
+        self._ranks, self._speeds.errors = list(ranks), errors
+
+    def group(self, announced: Collection[Endpoint]) -> None:
+        """`announced` are the endpoints whose probe has said that they are lockstep."""
+        ranks = self._ranks
+        first: dict[str, int] = {}
+        for rank in ranks:
+            if rank.endpoint.config.lockstep or rank.endpoint in announced:
+                first.setdefault(rank.endpoint.replica, rank.index)
+        groups = [first.get(rank.endpoint.replica, INDEPENDENT) for rank in ranks]
+        timed = (group for group in first.values() if ranks[group].endpoint.config.engine != "adp-router")
+        self.pace.set_groups(groups, tuple(timed))
+        leaders = [rank if group == INDEPENDENT else ranks[group] for rank, group in zip(ranks, groups, strict=True)]
+        self._stalls_of = {leader: self._stalls_of.get(leader) or _Stalls() for leader in leaders}
+        self._stalls = [self._stalls_of[leader] for leader in leaders]
+
+    def note_arrival(self, arrived_s: float, work_s: float) -> None:
+        pace = self.pace
+        if self._arrivals:
+            gap_s = min(max(arrived_s - self._arrived_s, 0.0), _LONGEST_GAP_S)
+            self._gap_s += (gap_s - self._gap_s) / min(self._arrivals, _MEAN_OVER)
+            pace.arrivals_per_s = 1 / max(self._gap_s, 1e-6)
+        self._arrivals += 1
+        self._arrived_s = max(arrived_s, self._arrived_s)
+        pace.usual_work_s += (work_s - pace.usual_work_s) / min(self._arrivals, _MEAN_OVER)
+        self._speeds.forget_a_little(pace.table)
+
+    def start_prefill(self, lease: Lease) -> float:
+        """Call this before the lease is charged. Gives the time at which its prefill should end."""
+        index, now_s, fleet = lease.rank.index, lease.placed_s, self._fleet
+        stalls = self._stalls[index]
+        until_s = self.pace.start_prefill(index, lease.work_s, lease.uncached_tokens, now_s)
+        is_first = not (fleet.own.item(index, QUEUED) or fleet.foreign.item(index, QUEUED))
+        lease.runs_alone = is_first and (self.pace.groups[index] == INDEPENDENT or stalls.until_s <= now_s)
+        lease.ahead_s = until_s - lease.work_s - now_s
+        stalls.extend(until_s, now_s)
+        return until_s
+
+    def end_prefill(self, lease: Lease, now_s: float) -> None:
+        index = lease.rank.index
+        self.pace.end_prefill(index, lease.work_s, lease.uncached_tokens, now_s)
+        lease.prefilled_s, lease.stalls_s = now_s, self._stalls[index].read(now_s)
+
+    def learn(self, job: Job, lease: Lease, usage: Usage, now_s: float) -> None:
+        """From a request that was served to its end."""
+        index, constants, length = lease.rank.index, self.pace.constants, job.prompt.length
+        if lease.ahead_s > _TELLING_WAIT_S:
+            waited_s = (lease.prefilled_s if lease.saw_first_token else now_s) - lease.placed_s - lease.work_s
+            self._waits += 1
+            share = min(max(waited_s / lease.ahead_s, 0.0), 1.0)
+            self._waited_share += (share - self._waited_share) / min(self._waits + 8, _MEAN_OVER)
+        output_tokens = usage.events if usage.output_tokens is None else usage.output_tokens
+        if output_tokens is None:
+            steps = constants.item(OUTPUT_TOKENS)  # the product with the time of a step still comes out right
+        else:
+            steps = max(output_tokens - 1.0, 0.0)
+            self._replies += 1
+            constants[OUTPUT_TOKENS] += (max(steps, 1) - constants.item(OUTPUT_TOKENS)) / min(
+                self._replies + 1, _MEAN_OVER
+            )
+        uncached = float(lease.uncached_tokens)
+        if usage.cached_tokens is not None and usage.prompt_tokens:
+            if lease.may_load and usage.cached_tokens > lease.expected_tokens:
+                lease.runs_alone = False  # its time went partly into loading, and so tells no speed
+            uncached = max(length * (1 - usage.cached_tokens / usage.prompt_tokens), 1.0)
+        prefill = 1.0, uncached, uncached * (length - uncached / 2)
+        own, foreign = self._fleet.own[index].tolist(), self._fleet.foreign[index].tolist()
+        requests, context = own[REQUESTS] + foreign[REQUESTS], own[CONTEXT] + foreign[CONTEXT]
+        stalled_s = max(self._stalls[index].read(now_s) - lease.stalls_s, 0.0)
+        decode = steps, steps * requests, steps * context, stalled_s
+        if not lease.saw_first_token:
+            if lease.runs_alone:
+                self._sample(index, prefill + decode, now_s - lease.placed_s)
+            return
+        if lease.runs_alone:
+            self._sample(index, (*prefill, 0.0, 0.0, 0.0, 0.0), lease.prefilled_s - lease.placed_s)
+        if steps:
+            self._sample(index, (0.0, 0.0, 0.0, *decode), now_s - lease.prefilled_s)
+
+    def _sample(self, index: int, counts: tuple[float, ...], seconds: float) -> None:
+        pace, evidence = self.pace, self._speeds
+        speeds.learn(pace.table, pace.constants, evidence.errors, evidence.samples, index, counts, seconds)

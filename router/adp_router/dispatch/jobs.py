@@ -1,0 +1,99 @@
+"""A request as dispatch sees it, from its arrival to the end of its lease."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from adp_policies import BoolArray
+from adp_policies.verdicts import Verdict
+from adp_router.cache.kernels import Keys
+from adp_router.cache.keys import Prompt
+from adp_router.fleet.learning import Stamps
+from adp_router.fleet.matching import ProbeReport
+from adp_router.fleet.ranks import Endpoint, Rank
+from adp_router.reuse.hybrid import Resume
+
+
+class Usage(NamedTuple):
+    """What the engine said of a request."""
+
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None
+    output_tokens: int | None = None
+    events: int | None = None
+    """Of a stream that told no counts: about one for each token."""
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Lease:
+    """The charge on a rank for one request. It is released exactly once."""
+
+    rank: Rank
+    verdict: Verdict
+    reported_tokens: int
+    matched_tokens: int
+    expected_tokens: int
+    uncached_tokens: int
+    work_s: float
+    """How long its prefill is expected to take."""
+    blind: bool
+    """The rank's probe did not answer."""
+    placed_s: float
+    prefilling: bool = True
+    is_queued: bool = True
+    """It counts as queued prefill: until its first token, or the estimate of it."""
+    runs_alone: bool = False
+    """No prefill was ahead of it, so its time tells the rank's speed."""
+    ahead_s: float = 0.0
+    """How long it is expected to wait for the prefills ahead of it."""
+    saw_first_token: bool = False
+    prefilled_s: float = 0.0
+    stalls_s: float = 0.0
+    """The reading, at that time, of the clock of its rank's stalls."""
+    pending_keys: Keys
+    stamps: Stamps | None = None
+    """Set once the rank has learned the prompt."""
+    pinned_keys: Keys | None = None
+    """What it keeps from eviction among the rank's learned blocks."""
+    may_load: bool = False
+    """The engine's count of cached tokens may include more than the prefix that the rank held."""
+    resume: Resume | None = None
+    """Set where the rank's states are predicted."""
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Job:
+    prompt: Prompt
+    arrived_s: float
+    number: int = 0
+    """Counts up in order of arrival."""
+    streams: bool = True
+    """If not, its first token is never seen, and the end of its prefill is estimated."""
+    priority: int = 0
+    """Higher goes first."""
+    tenant: Hashable | None = None
+    share: float = 1.0
+    """The tenant's weight, above 0, against others of the same priority."""
+    pin: Rank | None = None
+    strict: bool = False
+    conversation: Hashable | None = None
+    endpoints: frozenset[Endpoint] | None = None
+    """Where it may go, if not everywhere."""
+    shortlist: BoolArray | None = None
+    """The ranks that its last probe was for, if not all."""
+    front: str | None = None
+    """The router that chose the rank, when this one is its sidecar."""
+    max_hold_s: float | None = None
+    """What that router left of its `max_hold`."""
+    is_pinned: bool = True
+    """False where the engine may run it on another rank of the endpoint, so that it teaches nothing."""
+    report: ProbeReport | None = None
+    probed_s: float = 0.0
+    ticket: int = 0
+    """Names its last probe, by which a sidecar finds the prompt's keys again."""
+    fallback: str | None = None
+    """Why it was placed by load alone."""
+    popularity: float | None = None
+    """Of its prefix, when it was first assessed."""
+    held_for: Literal["room", "wave"] | None = None
+    lease: Lease | None = None

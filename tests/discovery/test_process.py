@@ -1,0 +1,19 @@
+"""Discovery in a router with several workers."""
+
+from tests.support.apiserver import pod
+from tests.support.discovering import A, B, settles_on, template
+from tests.support.processes import serving
+from tests.support.routers import configuration, ids
+from tests.support.waiting import until
+
+
+async def test_workers_relay_to_what_the_owner_finds(api, engines, tmp_path):
+    api.put(pod("a", A))
+    async with serving(tmp_path, configuration(template(engines, api.discover()), workers=2)) as client:
+        await until(lambda: api.watches)
+        api.put(pod("b", B))
+        api.delete("a")
+        await settles_on(client, "b")
+        assert (await client.complete(ids(64))).rank == "e.b/0"
+        client.process.terminate()
+        assert await client.process.wait() == 0
