@@ -1,0 +1,1 @@
+"""The admin listener: health, metrics, ranks, probes, explanations and the status page."""

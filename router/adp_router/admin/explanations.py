@@ -1,0 +1,109 @@
+"""The routes that say where a request went, or would go, and why."""
+
+import time
+
+from aiohttp import web
+
+from adp_router.owner.decisions import Attempt, Decision, reason_for
+from adp_router.owner.inputs import read_inputs
+from adp_router.owner.messages import Ask, RefusedError
+from adp_router.owner.owner import Owner
+from adp_router.owner.request_record import RequestRecord
+from adp_router.prompts.apis import Api
+from adp_router.proxy import bodies, isolation
+from adp_router.proxy.headers import bearer_token, is_among, sort_headers
+from adp_router.proxy.intake import Caller, Intake
+from adp_router.proxy.replies import json_reply
+from adp_router.proxy.tenants import Tenant
+from adp_router.telemetry.logs import clip
+
+_LISTED, _MAX_LISTED = 50, 500
+_API_OF_FIELD = {"messages": Api.CHAT, "prompt": Api.COMPLETIONS, "input": Api.RESPONSES}
+
+
+class ExplanationRoutes:
+    intake: Intake
+
+    def __init__(self, owner: Owner) -> None:
+        self._owner = owner
+
+    async def explain(self, request: web.BaseRequest) -> web.StreamResponse:
+        """The body takes the way of a real one as far as the choice, so that the two cannot disagree."""
+        intake = self.intake
+        caller = _caller(request, _tenant(request, intake))
+        body = await bodies.read_body(request, intake.config.limits.body, intake.config.timeouts.client)
+        api = _api(request.query.get("route"), body)
+        record = RequestRecord("", api.value, 0.0)
+        order = await intake.read(api, caller, body, record)
+        decision = await self._preview(order.ask)
+        decision.fallback = record.fallback
+        return json_reply(decision.describe())
+
+    async def recent(self, request: web.BaseRequest) -> web.StreamResponse:
+        limit = request.query.get("limit", str(_LISTED))
+        if not (limit.isascii() and limit.isdecimal() and len(limit) < 10 and 0 < int(limit) <= _MAX_LISTED):
+            raise RefusedError(400, "invalid_limit", f"The limit is a whole number from 1 to {_MAX_LISTED}.")
+        return json_reply({"decisions": [one.summary() for one in self._owner.ledger.decisions.recent(int(limit))]})
+
+    async def decision(self, request: web.BaseRequest) -> web.StreamResponse:
+        decision = self._owner.ledger.decisions.find(request.path.removeprefix("/v1/decisions/"))
+        if decision is None:
+            message = "No recent request has this id. Give the x-request-id of a reply from this router."
+            raise RefusedError(404, "unknown_decision", message)
+        return json_reply(decision.describe())
+
+    async def _preview(self, ask: Ask) -> Decision:
+        pool, job = self._owner.prepare(ask)
+        if pool.prober.targets:
+            job.report = (await pool.prober.probe(job.prompt, pool.dispatcher.shortlist(job)))[1]
+        if not pool.fleet.ranks:
+            raise RefusedError(503, "no_healthy_rank", "The pool has no ranks.")
+        verdict, report = pool.dispatcher.explain(job, job.arrived_s), job.report
+        if report is not None and report.layout != pool.fleet.layout:  # ranks came or went since the answer
+            report = None
+        probe = (None, None, None) if report is None else (report.blind, job.shortlist, 0.0)
+        attempt = Attempt(verdict, reason_for(verdict, job), read_inputs(pool), time.monotonic(), *probe)
+        decision = Decision(None, ask.pool, ask.tenant, time.time(), [attempt], prompt_tokens=job.prompt.length)
+        if verdict.rank is not None:
+            decision.matched_tokens = int(verdict.request.matched_tokens[verdict.rank])
+        return decision
+
+
+def _api(route: str | None, body: bytes) -> Api:
+    if route is not None:
+        try:
+            return Api(route)
+        except ValueError:
+            routes = ", ".join(api.value for api in Api)
+            raise RefusedError(400, "unknown_route", f"The route is one of {routes}.") from None
+    fields = bodies.parse(body)
+    for field, api in _API_OF_FIELD.items():
+        if isinstance(fields, dict) and field in fields:
+            return api
+    raise RefusedError(400, "no_prompt", "The body has no messages, prompt or input. Send one as a client would.")
+
+
+def _tenant(request: web.BaseRequest, intake: Intake) -> Tenant | None:
+    """The caller holds an admin token, so its word for a tenant's name is taken without the gateway's proof."""
+    name, settings = request.query.get("tenant"), intake.config.tenants
+    if intake.tenants is None or settings is None:
+        if name is not None:
+            raise RefusedError(400, "unknown_tenant", "The configuration has no tenants.")
+        return None
+    if name is None:
+        token = bearer_token(request)
+        if "x-api-key" in request.headers or (token and not is_among(token, intake.config.admin.tokens.admin)):
+            return intake.tenants.identify(request)
+        name = None if settings.gateway is None else request.headers.get(settings.gateway.header)
+    if name is None:
+        return None
+    if not name or name != clip(name) or (settings.gateway is None and all(name != one.name for one in settings.keys)):
+        raise RefusedError(404, "unknown_tenant", "There is no such tenant.")
+    return intake.tenants.named(name)
+
+
+def _caller(request: web.BaseRequest, tenant: Tenant | None) -> Caller:
+    headers = sort_headers(request.raw_headers)
+    if tenant is not None:
+        headers = isolation.confine_headers(request.raw_headers, headers.read, tenant)
+    return Caller("", headers, None, tenant)

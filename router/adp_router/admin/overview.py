@@ -1,0 +1,77 @@
+"""All that the status page shows. Its form is private to the page, and changes with it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from adp_router.admin.status import describe_rank, memory_parts
+from adp_router.fleet.ranks import Rank
+from adp_router.owner.audit import ADVICE
+from adp_router.owner.decisions import MAX_DECISIONS, Decision
+from adp_router.owner.owner import Owner
+from adp_router.owner.pool import Pool
+
+_DECISIONS, _RUNNING_DECISIONS = 12, 3
+_NAMED_RANKS = 4
+_NEARLY_FULL = 0.98
+
+
+def overview(owner: Owner) -> dict[str, Any]:
+    pools = [_describe_pool(pool) for pool in owner.pools]
+    warnings = [
+        text for pool, shown in zip(owner.pools, pools, strict=True) for text in _warnings(pool, shown["ranks"])
+    ]
+    if owner.table.evicted_blocks and owner.table.used_bytes > _NEARLY_FULL * owner.config.limits.mirror_memory:
+        warnings.append("The router's memory for blocks is full, so it forgets some; raise limits.mirror_memory.")
+    return {
+        "pools": pools,
+        "warnings": warnings,
+        "history": list(owner.ledger.history.steps),
+        "decisions": [decision.summary() for decision in _shown(owner.ledger.decisions.recent(MAX_DECISIONS))],
+        "memory": [part._asdict() for part in memory_parts(owner).values()],
+    }
+
+
+def _shown(recent: list[Decision]) -> list[Decision]:
+    """Under traffic the newest all still run, and so say nothing yet of how they turned out."""
+    ended = [at for at, decision in enumerate(recent) if decision.record is not None]
+    places = dict.fromkeys([*range(_RUNNING_DECISIONS), *ended[:_DECISIONS], *range(_DECISIONS)])
+    return [recent[at] for at in sorted(list(places)[:_DECISIONS]) if at < len(recent)]
+
+
+def _describe_pool(pool: Pool) -> dict[str, Any]:
+    fleet = pool.fleet
+    ranks = [
+        describe_rank(pool, rank) | {"lockstep": rank.endpoint.config.lockstep, "cache_fill": _cache_fill(pool, rank)}
+        for rank in fleet.ranks
+    ]
+    return {"name": fleet.name, "preset": fleet.config.policy.preset, "ranks": ranks}
+
+
+def _cache_fill(pool: Pool, rank: Rank) -> float | None:
+    """None where the rank is probed, or the size of its cache is not known."""
+    fleet, endpoint, mirror = pool.fleet, rank.endpoint, rank.mirror
+    capacity = endpoint.config.cache.capacity_tokens or endpoint.capacity_tokens or rank.learned_capacity_tokens
+    if rank.source == "probe" or not capacity:
+        return None
+    mirrored = 0 if mirror is None else fleet.table.size(mirror.lane) * (mirror.block_size or 0)
+    return min(max(mirrored, fleet.table.size(rank.learned_lane) * fleet.grain) / capacity, 1.0)
+
+
+def _warnings(pool: Pool, ranks: list[dict[str, Any]]) -> Iterator[str]:
+    name, audit = pool.fleet.name, pool.audit
+    if not ranks:
+        yield f"Pool {name} has no ranks: discovery finds nothing that is ready, or fails. The router's log says which."
+    if audit.drift_cause is not None:
+        cause = ADVICE[audit.drift_cause]
+        yield f"The predictions of pool {name} drift, so it routes by what it has learned. Most likely {cause}."
+    if audit.pin_is_ignored:
+        yield f"In pool {name}, blocks turn up on other ranks than chosen: {ADVICE['pin']}."
+    unheard = [rank for rank in ranks if rank["healthy"] and rank["source"] == "events" and not rank["connected"]]
+    for problem, troubled in (
+        ("Down", [rank for rank in ranks if rank["state"] == "down"]),
+        ("Set aside for failing requests", [rank for rank in ranks if rank["state"] == "ejected"]),
+        ("No connection to the KV events", unheard),
+    ):
+        if troubled:
+            more = f" and {len(troubled) - _NAMED_RANKS} more" if len(troubled) > _NAMED_RANKS else ""
+            yield f"{problem} in pool {name}: {', '.join(rank['id'] for rank in troubled[:_NAMED_RANKS])}{more}."

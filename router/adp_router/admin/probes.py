@@ -1,0 +1,97 @@
+"""The probe routes, which make this router the sidecar of its ranks."""
+
+import asyncio
+
+from aiohttp import web
+
+from adp_router.cache.keys import Prompt
+from adp_router.fleet.matching import match
+from adp_router.owner import answers
+from adp_router.owner.messages import RefusedError
+from adp_router.owner.owner import Owner
+from adp_router.owner.pool import Pool
+from adp_router.probe import frames, json_form
+from adp_router.probe.stream_server import ServedStream
+from adp_router.proxy.bodies import read_body
+from adp_router.proxy.headers import bearer_token, is_among
+from adp_router.proxy.replies import Relayed
+
+_MAX_STREAMS = 1024
+
+
+class ProbeRoutes:
+    def __init__(self, owner: Owner) -> None:
+        self._owner = owner
+        self._own_peer_token: str | None = None
+        self._streams: dict[ServedStream, tuple[Pool, bytes]] = {}
+        """Each with its pool, and the token that opened it."""
+        owner.watchers.append(self._greet)
+
+    def configure(self, own_peer_token: str | None) -> None:
+        """`own_peer_token` is told to every router that opens a stream, where the configuration names no tokens."""
+        self._own_peer_token = own_peer_token
+        tokens = self._owner.config.admin.tokens
+        for stream, (pool, token) in list(self._streams.items()):
+            is_revoked = tokens.are_set and not is_among(token, (*tokens.peer, *tokens.admin))
+            if is_revoked or pool not in self._owner.pools or pool.prober.targets:
+                stream.close()
+        self._greet()
+
+    async def answer(self, request: web.BaseRequest) -> web.StreamResponse:
+        config = self._owner.config
+        body = await read_body(request, config.limits.body, config.timeouts.client)
+        try:
+            prompt = json_form.read_query(body)
+        except json_form.MalformedError as error:
+            raise RefusedError(422, "invalid_probe", f"The probe is malformed: {error}.") from None
+        model = self._owner.catalog.resolve(prompt.scope.model or None)
+        if model is None and len(self._owner.pools) > 1:
+            raise RefusedError(404, "model_not_found", "No pool serves the probe's model.")
+        pool = self._owner.pools[0] if model is None else self._owner.pool_named[model.pool]
+        if model is None:
+            prompt = Prompt.unread(prompt.scope, 0)
+        elif model.adapter is not None and prompt.scope.adapter is None:  # the asker took an adapter for a model
+            prompt.scope = prompt.scope._replace(model=model.base, adapter=model.adapter)
+        report = (await pool.prober.probe(prompt))[1] if pool.prober.targets else None
+        found = match(pool.fleet, prompt, report)
+        answer = json_form.write_answer(answers.rows(pool.dispatcher, found, None), found.reuse)
+        return web.Response(body=answer, content_type="application/json")
+
+    async def stream(self, request: web.BaseRequest) -> web.StreamResponse:
+        if request.headers.get("upgrade") != frames.PROTOCOL or request.transport is None:
+            raise RefusedError(426, "upgrade_required", f"This route needs an upgrade to {frames.PROTOCOL}.")
+        name = request.query.get("model")
+        model = self._owner.catalog.resolve(name)
+        pool = None if model is None else self._owner.pool_named[model.pool]
+        if pool is None or pool.prober.targets or (name is None and len(self._owner.pools) > 1):
+            raise RefusedError(404, "no_stream", "No stream is offered for that model. Use the JSON probe.")
+        if len(self._streams) >= _MAX_STREAMS:
+            raise RefusedError(503, "too_many_streams", "Too many routers have a stream open.")
+        router = request.headers.get(frames.ROUTER_HEADER, "")[:64]
+
+        def answer(ticket: int, prompt: Prompt) -> bytes:
+            self._owner.memo.keep(router, ticket, prompt)
+            found = match(pool.fleet, prompt, None)
+            if found.reuse is not None and found.reuse.any():
+                stream.report_reuse(ticket, found.reuse)
+            return answers.rows(pool.dispatcher, found, router).tobytes()
+
+        stream = ServedStream(request.transport, answer)
+        self._streams[stream] = pool, bearer_token(request)
+        try:
+            self._greet()
+            await asyncio.Event().wait()  # the server cancels this when the connection ends
+        finally:
+            del self._streams[stream]
+            stream.close()
+        return Relayed(keep_alive=False)
+
+    def _greet(self) -> None:
+        hellos: dict[Pool, frames.Hello] = {}
+        for stream, (pool, _) in self._streams.items():
+            if pool.fleet.ranks:
+                if pool not in hellos:
+                    hellos[pool] = answers.hello(pool.fleet, self._own_peer_token)
+                stream.greet(hellos[pool])
+            else:
+                stream.close()

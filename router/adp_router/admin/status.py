@@ -1,0 +1,115 @@
+"""The router's present state, as `/v1/ranks` and as gauges. Both are read when asked for, so requests pay nothing."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from adp_router.fleet.ranks import LOAD_NAMES, Rank
+from adp_router.owner.owner import Owner
+from adp_router.owner.pool import Pool
+from adp_router.reuse.stores import Stores
+
+_RANK_GAUGES = {
+    "healthy": "1 if the rank takes requests.",
+    "active_requests": "Requests that this router has on the rank.",
+    "active_tokens": "Their uncached prompt tokens.",
+    "queued_prefill_tokens": "The uncached prompt tokens of those with no first token yet.",
+    "other_requests": "Requests that the rank reports beyond this router's.",
+    "kv_usage": "The share of the cache that running requests hold.",
+    "known_blocks": "Blocks that the router has mirrored or learned.",
+    "partial": "1 if the rank holds blocks that its mirror has missed.",
+}
+
+
+def describe_ranks(owner: Owner) -> list[dict[str, Any]]:
+    return [describe_rank(pool, rank) for pool in owner.pools for rank in pool.fleet.ranks]
+
+
+def describe_rank(pool: Pool, rank: Rank) -> dict[str, Any]:
+    fleet, mirror, feed = pool.fleet, rank.mirror, pool.feeds.of_rank.get(rank)
+    target = next((target for target in pool.prober.targets if rank.endpoint in target.endpoints), None)
+    return {
+        "id": rank.id,
+        "pool": fleet.name,
+        "replica": rank.endpoint.replica,
+        "healthy": bool(fleet.available[rank.index]),
+        "state": _state(pool, rank),
+        **dict(zip(LOAD_NAMES, fleet.own[rank.index].tolist(), strict=True)),
+        "other_requests": int(fleet.foreign[rank.index, 0]),
+        "kv_usage": float(fleet.kv_usage[rank.index]),
+        "source": rank.source,
+        "connected": feed.is_connected if feed else None if target is None else target.hello is not None,
+        "block_size": rank.block_size,
+        "known_blocks": fleet.table.size(rank.learned_lane) + (fleet.table.size(mirror.lane) if mirror else 0),
+        "partial": mirror is not None and mirror.partial,
+    }
+
+
+def _state(pool: Pool, rank: Rank) -> str:
+    if pool.fleet.available[rank.index]:
+        return "up"
+    if rank.is_drained:
+        return "drained"
+    siblings = [endpoint for endpoint in pool.fleet.endpoints if endpoint.replica == rank.endpoint.replica]
+    return "down" if rank.reported_down or not all(endpoint.healthy for endpoint in siblings) else "ejected"
+
+
+class MemoryPart(NamedTuple):
+    holds: str
+    used_bytes: int
+    max_bytes: int
+
+
+def memory_parts(owner: Owner) -> dict[str, MemoryPart]:
+    limits, workers = owner.config.limits, owner.ledger.workers.values()
+    cached, buffered = sum(one.token_cache_bytes for one in workers), sum(one.buffered_bytes for one in workers)
+    return {
+        "mirror": MemoryPart("blocks", owner.table.used_bytes, limits.mirror_memory),
+        "token_cache": MemoryPart("cached tokens", cached, limits.token_cache),
+        "buffered_bodies": MemoryPart("request bodies", buffered, limits.buffered_bodies),
+    }
+
+
+class Gauges(Collector):
+    def __init__(self, owner: Owner, stores: Stores) -> None:
+        self._owner = owner
+        self._stores = stores
+
+    def collect(self) -> Iterator[Metric]:
+        ranks = describe_ranks(self._owner)
+        for name, about in _RANK_GAUGES.items():
+            gauge = GaugeMetricFamily(f"adp_rank_{name}", about, labels=["pool", "rank"])
+            for rank in ranks:
+                gauge.add_metric([rank["pool"], rank["id"]], rank[name])
+            yield gauge
+        waiting = GaugeMetricFamily("adp_waiting_requests", "Requests that wait in the router.", labels=["pool"])
+        drift = GaugeMetricFamily("adp_audit_drift", "1 while wrong predictions are set aside.", labels=["pool"])
+        pin = GaugeMetricFamily("adp_audit_pin_ignored", "1 while blocks turn up on other ranks.", labels=["pool"])
+        for pool in self._owner.pools:
+            waiting.add_metric([pool.fleet.name], len(pool.dispatcher.waiting))
+            drift.add_metric([pool.fleet.name], pool.audit.drift_cause is not None)
+            pin.add_metric([pool.fleet.name], pool.audit.pin_is_ignored)
+        yield from (waiting, drift, pin)
+        for name, part in memory_parts(self._owner).items():
+            yield GaugeMetricFamily(f"adp_{name}_bytes", f"Memory that {part.holds} take.", part.used_bytes)
+            yield GaugeMetricFamily(f"adp_{name}_budget_bytes", f"The most that {part.holds} may take.", part.max_bytes)
+        evicted = self._owner.table.evicted_blocks
+        yield CounterMetricFamily("adp_mirror_evicted_blocks", "Blocks lost to the budget.", evicted)
+        log = self._owner.ledger.request_log
+        dropped = 0 if log is None else log.dropped
+        yield CounterMetricFamily("adp_log_dropped_lines", "Request lines that the log's reader missed.", dropped)
+        yield from self._published()
+
+    def _published(self) -> Iterator[Metric]:
+        layers, chunks = self._stores.layers, self._stores.chunks
+        kept = GaugeMetricFamily("adp_published_entries", "Layer checkpoints and chunks kept.", labels=["kind"])
+        lost = CounterMetricFamily("adp_published_evictions", "Those lost to the limits.", labels=["kind"])
+        for kind, entries, evicted in (
+            ("layers", 0, 0) if layers is None else ("layers", len(layers), layers.evicted),
+            ("chunks", 0, 0) if chunks is None else ("chunks", len(chunks.directory), chunks.directory.evicted_chunks),
+        ):
+            kept.add_metric([kind], entries)
+            lost.add_metric([kind], evicted)
+        yield from (kept, lost)

@@ -1,0 +1,1 @@
+"""LMCache's coordinator protocols, served from the chunk directory."""

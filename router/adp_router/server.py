@@ -1,0 +1,168 @@
+"""Puts a router together from its configuration, and takes it through start, reload, drain and close."""
+
+import asyncio
+import logging
+import secrets
+import socket
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack, nullcontext
+from typing import Self
+
+from adp_router.admin.listener import AdminListener
+from adp_router.admin.status import Gauges
+from adp_router.config.changes import keys_that_need_a_restart
+from adp_router.config.schema import Config
+from adp_router.config.values import HostPort
+from adp_router.owner.ledger import Ledger
+from adp_router.owner.owner import Owner
+from adp_router.owner.recording import Recorder
+from adp_router.proxy.frontend import Certificates, Frontend, Prepared, SetupError
+from adp_router.proxy.http import HttpServer, bind
+from adp_router.reuse.stores import Stores
+from adp_router.telemetry.logs import LineWriter
+from adp_router.telemetry.metrics import Metrics
+from adp_router.telemetry.tasks import Tasks
+from adp_router.workers.crew import Crew
+
+_log = logging.getLogger(__name__)
+
+
+class Router:
+    """Serves while it is entered. Entering raises `SetupError`."""
+
+    def __init__(
+        self, config: Config, request_log: LineWriter | None = None, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self.config = config
+        self.metrics = Metrics()
+        self.lmcache_url: str | None = None
+        self._stores = Stores()
+        self._is_serving = False
+        self._crew: Crew | None = None
+        self._request_log = request_log
+        self._clock = clock
+        self._own_peer_token = secrets.token_hex(16)
+        self._stack = AsyncExitStack()
+
+    async def __aenter__(self) -> Self:
+        async with AsyncExitStack() as stack:
+            await self._start(stack)
+            self._stack = stack.pop_all()
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self._stack.aclose()
+
+    async def reload(self, config: Config) -> None:
+        """Take on all of a configuration, or raise `SetupError` and take on none of it."""
+        for location in keys_that_need_a_restart(self.config, config):
+            raise SetupError("this cannot change while the router runs; restore it, or restart the router", location)
+        peer_tokens = self._peer_tokens(config)
+        async with nullcontext() if self._crew is None else self._crew.changing:
+            await asyncio.to_thread(self._stores.provide_for, config)
+            prepared = await self.frontend.prepare(config, peer_tokens)
+            if self._crew is not None:
+                await self._crew.prepare(config, peer_tokens)
+            self.owner.configure(config, prepared.certificates.endpoints)
+            self._apply(prepared)
+            if self._crew is not None:
+                self._crew.apply()
+
+    async def drain(self) -> None:
+        """Take no more requests, and return when the last has ended or the deadline has come."""
+        self._is_serving = False
+        _log.info("Draining.")
+        if left := await (self._crew or self.frontend).drain():
+            _log.warning("The drain's deadline cuts off %d request(s).", left)
+
+    async def _start(self, stack: AsyncExitStack) -> None:
+        config = self.config
+        certificates = await asyncio.to_thread(Certificates.load, config)
+        await asyncio.to_thread(self._stores.provide_for, config)
+        ledger = Ledger(self.metrics, self._request_log, await self._open_recorder(stack))
+        self.owner = owner = Owner(config, certificates.endpoints, ledger, self._clock)
+        stack.push_async_callback(owner.close)
+        self.metrics.registry.register(Gauges(owner, self._stores))
+        self.frontend = frontend = Frontend(config, owner, self._clock)
+        """With several workers it serves no client, and only reads the prompts that the admin listener explains."""
+        stack.push_async_callback(frontend.close)
+        self._admin = AdminListener(owner, self._stores, self._is_ready)
+        self._admin_http = HttpServer(self._admin.handle, config.timeouts.client, certificates.admin)
+        self._apply(await frontend.prepare(config, self._peer_tokens(config)))
+
+        admin_socket, self.admin_url = await _bind(config.admin.listen, certificates.admin is not None, stack)
+        public_socket, self.url = await _bind(config.listen, certificates.public is not None, stack)
+        await self._admin_http.start(admin_socket)
+        stack.push_async_callback(self._admin_http.close)
+        if config.lmcache is not None:
+            await self._serve_lmcache(config.lmcache.listen, stack)
+        owner.start()
+        if config.workers == 1:
+            await frontend.serve(public_socket)
+        else:
+            self._crew = Crew(owner, public_socket, config, self._peer_tokens(config))
+            stack.push_async_callback(self._crew.close)
+            await self._crew.start()
+        self._is_serving = True
+        _log.info("listening on %s, admin on %s", self.url, self.admin_url)
+
+    async def _serve_lmcache(self, address: HostPort, stack: AsyncExitStack) -> None:
+        from adp_router.lmcache.listener import LmcacheListener
+
+        assert self._stores.chunks is not None
+        listener, tasks = LmcacheListener(self._stores.chunks.directory, self._served_by, self._clock), Tasks()
+        server = HttpServer(listener.handle, self.config.timeouts.client, None)
+        bound, self.lmcache_url = await _bind(address, False, stack)
+        await server.start(bound)
+        stack.push_async_callback(server.close)
+        stack.push_async_callback(tasks.close)
+        tasks.start(listener.run())
+        level = logging.INFO if address.is_loopback else logging.WARNING
+        _log.log(level, "LMCache's directory is on %s, open to all who can reach it.", self.lmcache_url)
+
+    def _served_by(self, instance: str) -> list[str]:
+        """An LMCache server goes by the name of the endpoint or the replica whose ranks load from it."""
+        return [
+            fleet.reuse.holder(rank)
+            for fleet in (pool.fleet for pool in self.owner.pools)
+            if fleet.reuse is not None
+            for endpoint in fleet.endpoints
+            if instance in (endpoint.name, endpoint.replica)
+            for rank in endpoint.ranks
+        ]
+
+    def _is_ready(self) -> bool:
+        return self._is_serving and self.owner.catalog.is_ready and (self._crew is None or self._crew.is_serving)
+
+    def _apply(self, prepared: Prepared) -> None:
+        self.config = config = prepared.intake.config
+        for pool in self.owner.pools:
+            pool.fleet.stores = self._stores
+        self.frontend.apply(prepared)
+        self._admin.configure(prepared.intake, None if config.admin.tokens.are_set else self._own_peer_token)
+        self._admin_http.ssl = prepared.certificates.admin
+        self.owner.ledger.logs_requests = config.log.requests
+
+    def _peer_tokens(self, config: Config) -> Sequence[str]:
+        tokens = config.admin.tokens
+        return (*tokens.peer, *tokens.admin) if tokens.are_set else (self._own_peer_token,)
+
+    async def _open_recorder(self, stack: AsyncExitStack) -> Recorder | None:
+        if (settings := self.config.record) is None:
+            return None
+        try:
+            recorder = await asyncio.to_thread(Recorder, settings.file, settings.max_size)
+        except OSError as error:
+            raise SetupError(f"cannot be written ({error.strerror}); check the path", ("record", "file")) from None
+        stack.push_async_callback(asyncio.to_thread, recorder.close)
+        return recorder
+
+
+async def _bind(address: HostPort, is_secure: bool, stack: AsyncExitStack) -> tuple[socket.socket, str]:
+    try:
+        listener = await asyncio.to_thread(bind, address)
+    except OSError as error:
+        raise SetupError(f"Cannot listen on {address}: {str(error.strerror).partition(' (')[0]}.") from None
+    stack.callback(listener.close)
+    return listener, f"{'https' if is_secure else 'http'}://{HostPort(address.host, listener.getsockname()[1])}"

@@ -1,0 +1,1 @@
+"""Frontends in processes of their own, around the one owner."""

@@ -1,0 +1,409 @@
+"""Engines that are down, fail, freeze or break off."""
+
+import asyncio
+import itertools
+from contextlib import AsyncExitStack
+
+import aiohttp
+import anthropic
+import openai
+import pytest
+from aiohttp import web
+
+from tests.support.routers import running
+from tests.support.stubs import RawStub, Stub
+from tests.support.waiting import Clock, until
+from tests.support.wire import CHUNKED_HEAD, chunk, connect, post_head
+
+IN_TURN = {"policy": "round-robin"}
+OK = b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\n{}"
+UNCHECKED = {"interval": "1h"}
+
+
+def answering(*statuses):
+    turns = itertools.cycle(statuses)
+
+    async def reply(request):
+        status = next(turns)
+        return web.json_response({"status": status}, status=status)
+
+    return reply
+
+
+async def hang_up(request):
+    request.transport.abort()
+    return web.Response()
+
+
+async def never(request):
+    await asyncio.Event().wait()
+
+
+@pytest.fixture
+async def engines():
+    async with AsyncExitStack() as stack:
+        yield [await stack.enter_async_context(Stub()) for _ in range(4)]
+
+
+async def states(router):
+    return [rank["state"] for rank in (await router.ranks()).values()]
+
+
+async def await_states(router, *wanted):
+    async def holds():
+        return await states(router) == list(wanted)
+
+    await until(holds)
+
+
+async def test_the_router_starts_with_an_endpoint_down_and_admits_it_later(engines):
+    a, b, c, _ = engines
+    b.routes["/v1/models"] = {"data": [{"id": "m"}]}
+    await a.close()
+    async with running(a.url, b.url, c.url, pool=IN_TURN, wait=False) as router:
+        await await_states(router, "down", "up", "up")
+        assert (await router.call("GET", router.url + "/v1/models")).json["data"] == [{"id": "m"}]
+        assert {(await router.complete("x")).rank for _ in range(6)} == {"b/0", "c/0"}
+        await a.start()
+        await until(router.is_healthy)
+        assert {(await router.complete("x")).rank for _ in range(6)} == {"a/0", "b/0", "c/0"}
+
+
+async def test_with_no_rank_up_the_router_is_alive_but_not_ready(engines):
+    async with running(engines[0].url) as router:
+        await engines[0].close()
+        await await_states(router, "down")
+        assert [(await router.admin(route)).status for route in ("/healthz", "/readyz")] == [200, 503]
+        assert (await router.call("GET", router.url + "/health")).status == 503
+        reply = await router.complete("x")
+        assert (reply.status, reply.error_code, reply.headers["retry-after"]) == (503, "no_healthy_rank", "1")
+
+
+async def test_health_changes_only_after_a_streak(engines):
+    answers, seen = [503, 503, 200, 503, 503, 503, 200, 503, 200, 200, 200], []
+    async with running(engines[0].url, health={"interval": "1ms"}) as router:
+
+        async def health(request):
+            seen.append(router.router.owner.catalog.pools["*"].is_ready)
+            return web.Response(status=answers[min(len(seen), len(answers)) - 1])
+
+        engines[0].routes["/health"] = health
+        await until(lambda: len(seen) >= len(answers))
+    assert seen[: len(answers)] == [True] * 6 + [False] * 4 + [True]
+
+
+async def test_the_endpoints_of_one_replica_fail_together(engines):
+    a, b, c, _ = engines
+    async with running({"url": a.url, "replica": "r"}, {"url": b.url, "replica": "r"}, c.url) as router:
+        await a.close()
+        await await_states(router, "down", "down", "up")
+
+
+@pytest.mark.parametrize("fault", ["closed", "hangs up", "silent", 429, 500, 502, 503, 504])
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_failure_that_the_client_has_not_seen_is_tried_on_another_replica(engines, fault, stream):
+    bad, good, *_ = engines
+    timeouts = {"first_byte": "1s"} if fault == "silent" else {}
+    async with running(
+        {"url": bad.url, "ranks": 2}, good.url, pool=IN_TURN, health=UNCHECKED, timeouts=timeouts
+    ) as router:
+        bad.reply = {"hangs up": hang_up, "silent": never}.get(fault) or answering(fault)
+        if fault == "closed":
+            await bad.close()
+        replies = await asyncio.gather(*(router.complete("x", stream=stream) for _ in range(3)))
+        assert [(reply.status, reply.rank) for reply in replies] == [(200, "b/0")] * 3
+        assert await router.metric("adp_retries_total") >= 1
+        assert max(line["attempts"] for line in router.lines) == 2
+        assert await router.is_idle()
+
+
+async def test_a_stream_that_dies_before_its_first_event_is_moved(engines):
+    async def reply(writer):
+        writer.write(CHUNKED_HEAD)
+
+    async with RawStub(reply) as bad, running(bad.url, engines[0].url, pool=IN_TURN, clock=Clock()) as router:
+        assert [(await router.complete("x", stream=True)).rank for _ in range(2)] == ["b/0"] * 2
+    assert bad.requests
+
+
+async def test_when_every_attempt_fails_the_client_gets_the_last_engines_own_reply(engines):
+    for engine in engines:
+        engine.reply = answering(503)
+    async with running(*(engine.url for engine in engines)) as router:
+        reply = await router.complete("x")
+    assert (reply.status, reply.json) == (503, {"status": 503})
+    assert sorted(len(engine.seen) for engine in engines) == [0, 1, 1, 1]
+
+
+async def test_with_one_replica_another_rank_is_tried(engines):
+    async def fail_on_rank_0(request):
+        return web.Response(status=500 if request.headers["x-data-parallel-rank"] == "0" else 200)
+
+    engines[0].reply = fail_on_rank_0
+    async with running({"url": engines[0].url, "ranks": 2}, pool=IN_TURN) as router:
+        assert [(await router.complete("x")).status for _ in range(20)] == [200] * 20
+        assert await states(router) == ["up", "up"], "the last replica is never ejected"
+
+
+async def test_retries_have_a_budget(engines):
+    a, b, *_ = engines
+    a.reply = b.reply = answering(503)
+    async with running(a.url, b.url, retry={"budget": 0.25, "burst": 5}, health={"max_ejected": 0}) as router:
+        assert {(await router.complete("x")).status for _ in range(41)} == {503}
+        assert len(a.seen) + len(b.seen) == 41 + 5 + 10
+        assert await router.metric("adp_retries_denied_total") == 41 - 15
+
+
+async def test_a_failing_replica_is_ejected_for_longer_each_time(engines):
+    bad, good, *_ = engines
+    bad.reply, clock = answering(503), Clock()
+    async with running(bad.url, good.url, pool=IN_TURN, clock=clock) as router:
+        for times, period_s in enumerate([10, 20, 40], 1):
+            assert {(await router.complete("x")).status for _ in range(20)} == {200}
+            assert len(bad.seen) == 5 * times
+            clock.now_s += period_s - 1
+            router.router.owner.pools[0].standing.tick()
+            assert await states(router) == ["ejected", "up"]
+            clock.now_s += 1
+            await until(router.is_healthy)
+        assert await router.metric("adp_ejections_total", endpoint="a") == 3
+
+
+async def test_ejection_has_a_cap_and_gives_way_when_nothing_else_is_up(engines):
+    a, b, c, _ = engines
+    a.reply = b.reply = answering(503)
+    async with running(a.url, b.url, c.url, pool=IN_TURN, clock=Clock()) as router:
+        assert {(await router.complete("x")).status for _ in range(30)} == {200}
+        before = await states(router)
+        assert sorted(before) == ["ejected", "up", "up"]
+        for engine, state in zip(engines, before, strict=False):
+            if state == "up":
+                await engine.close()
+        await await_states(router, *("up" if state == "ejected" else "down" for state in before))
+
+
+async def test_a_clients_error_neither_trips_nor_resets_the_count(engines):
+    a, b, *_ = engines
+    pinned = {"x-data-parallel-rank": "0"}
+    async with running(a.url, b.url, trust_client_pins=True, clock=Clock()) as router:
+        a.reply = answering(400)
+        assert {(await router.complete("x", pinned)).status for _ in range(100)} == {400}
+        assert (await states(router), b.seen) == (["up", "up"], [])
+        a.reply = answering(400, 500)
+        assert [(await router.complete("x", pinned)).status for _ in range(10)] == [400, 200] * 5
+        assert await states(router) == ["ejected", "up"]
+
+
+async def test_a_request_that_fails_everywhere_is_held_against_no_rank(engines):
+    a, b, *_ = engines
+    a.reply = b.reply = answering(500)
+    async with running(a.url, b.url, retry={"burst": 3}) as router:
+        assert {(await router.complete("x")).status for _ in range(40)} == {500}
+        assert await states(router) == ["up", "up"]
+
+
+async def test_an_endpoint_that_returns_is_eased_in(engines):
+    a, b, *_ = engines
+    clock = Clock()
+    await b.close()
+    a.gate.clear()
+    b.gate.clear()
+    async with running(a.url, b.url, pool={"policy": "least-load"}, clock=clock, wait=False) as router:
+        await await_states(router, "up", "down")
+        replies = []
+
+        async def send(count):
+            for _ in range(count):
+                replies.append(asyncio.create_task(router.complete("x")))
+            await until(lambda: a.active + b.active == len(replies))
+
+        await send(40)
+        await b.start()
+        await until(router.is_healthy)
+        await send(10)
+        assert b.active == 1
+        clock.now_s += 15
+        await send(40)
+        assert b.active == 30
+        clock.now_s += 15
+        await send(30)
+        assert a.active == b.active
+        a.gate.set()
+        b.gate.set()
+        await asyncio.gather(*replies)
+
+
+async def test_slow_start_strands_no_request_that_waits(engines):
+    a, b, *_ = engines
+    await b.close()
+    a.gate.clear()
+    b.gate.clear()
+    async with running(a.url, b.url, pool={"policy": {"max_active": 2}}, clock=Clock(), wait=False) as router:
+        await await_states(router, "up", "down")
+        await b.start()
+        await until(router.is_healthy)
+        replies = asyncio.gather(*(router.complete("x") for _ in range(8)))
+        await until(lambda: router.router.frontend.listener.active == 8 and a.active == 2)
+        b.gate.set()
+        await until(lambda: len(b.seen) == 6)
+        a.gate.set()
+        assert {reply.status for reply in await replies} == {200}
+
+
+async def test_requests_leave_a_frozen_replica(engines):
+    frozen, good, *_ = engines
+    async with running(frozen.url, good.url, pool=IN_TURN, health={"timeout": "300ms", "down_after": 1}) as router:
+        frozen.reply = frozen.routes["/health"] = never
+        replies = await asyncio.gather(*(router.complete("x") for _ in range(4)))
+    assert len(frozen.seen) == 2
+    assert [(reply.status, reply.rank) for reply in replies] == [(200, "b/0")] * 4
+
+
+async def test_an_engine_that_drains_keeps_the_requests_that_it_has(engines):
+    leaving, good, *_ = engines
+    leaving.gate.clear()
+    async with running(leaving.url, good.url, pool=IN_TURN) as router:
+        replies = asyncio.gather(router.complete("x"), router.complete("x"))
+        await until(lambda: leaving.active)
+        leaving.routes["/health"] = answering(503)
+        await await_states(router, "down", "up")
+        router.router.frontend.relay.sweep(0)
+        leaving.gate.set()
+        assert {reply.rank for reply in await replies} == {"a/0", "b/0"}
+
+
+async def test_idle_connections_retire_before_the_engine_closes_them():
+    async def reply(writer):
+        writer.write(OK)
+        return True
+
+    clock = Clock()
+    async with RawStub(reply) as engine, running(engine.url, clock=clock) as router:
+        connections = []
+        for idle_s in (0, 2.9, 4.9):
+            clock.now_s += idle_s
+            await router.complete("x")
+            connections.append(engine.connections)
+    assert connections == [1, 1, 2]
+
+
+async def test_a_connection_closed_as_it_is_used_costs_a_fresh_one_and_no_blame(engines):
+    turns = itertools.cycle([True, False])
+
+    async def reply(writer):
+        if answers := next(turns):
+            writer.write(OK)
+        return answers
+
+    pinned = {"x-data-parallel-rank": "0"}
+    async with RawStub(reply) as engine:
+        settings = {"health": {"eject_after": 1}, "retry": {"burst": 0}, "trust_client_pins": True, "clock": Clock()}
+        async with running(engine.url, engines[0].url, **settings) as router:
+            assert [(await router.complete("x", pinned)).rank for _ in range(10)] == ["a/0"] * 10
+            assert await router.metric("adp_retries_total", reason="stale_connection") == 9
+
+
+@pytest.mark.parametrize("framing", ["chunked", "close"])
+@pytest.mark.parametrize("api", ["chat", "responses", "messages"])
+async def test_each_sdk_raises_on_a_stream_that_the_engine_cut(api, framing, engines):
+    async def reply(writer):
+        event = b'event: ping\ndata: {"type": "ping", "choices": []}\n\n'
+        writer.write(CHUNKED_HEAD + chunk(event) if framing == "chunked" else CHUNKED_HEAD[:-30] + b"\r\n" + event)
+
+    async with RawStub(reply) as engine, running(engine.url) as router:
+        sdk = anthropic.AsyncAnthropic if api == "messages" else openai.AsyncOpenAI
+        async with sdk(base_url=router.url + "/v1" * (api != "messages"), api_key="k", max_retries=0) as client:
+            if api == "responses":
+                stream = await client.responses.create(model="m", input="x", stream=True)
+            else:
+                route = client.messages if api == "messages" else client.chat.completions
+                stream = await route.create(model="m", messages=[], max_tokens=1, stream=True)
+            with pytest.raises((openai.APIError, anthropic.APIError), match="broke off"):
+                _ = [event async for event in stream]
+        await until(lambda: router.lines)
+    assert (len(engine.requests), router.lines[0]["ended_by"]) == (1, "upstream")
+
+
+@pytest.mark.parametrize("sent", [CHUNKED_HEAD + chunk(b"data: {"), b"HTTP/1.1 200 OK\r\ncontent-length: 9\r\n\r\n{"])
+async def test_a_reply_that_was_cut_never_ends_as_if_whole(sent):
+    async def reply(writer):
+        writer.write(sent)
+
+    async with RawStub(reply) as engine, running(engine.url) as router:
+        with pytest.raises(aiohttp.ClientPayloadError):
+            await router.complete("x")
+
+
+@pytest.mark.parametrize("sent", [b"", b"nonsense\r\n\r\n", b"HTTP/1.1 200 OK\r\nx: " + b"a" * 300_000], ids=len)
+async def test_an_engine_with_no_valid_reply_gives_a_502(sent):
+    async def reply(writer):
+        writer.write(sent)
+        return bool(sent)
+
+    async with RawStub(reply) as engine, running(engine.url) as router:
+        reply = await router.complete("x")
+    assert (reply.status, reply.error_code) == (502, "upstream_failed")
+
+
+async def test_a_long_prefill_is_waited_for_and_a_silent_stream_is_not():
+    first_token, clock = asyncio.Event(), Clock()
+
+    async def reply(writer):
+        writer.write(CHUNKED_HEAD)
+        await first_token.wait()
+        writer.write(chunk(b"data: 1\n\n"))
+        await asyncio.Event().wait()
+
+    def pass_time(seconds):
+        for step_s in (0, seconds):
+            clock.now_s += step_s
+            router.router.frontend.relay.sweep(clock())
+
+    async with RawStub(reply) as engine, running(engine.url, clock=clock) as router:
+        async with connect(router.url) as (reader, writer):
+            writer.write(post_head(2) + b"{}")
+            await until(lambda: any(exchange.status for exchange in router.router.frontend.relay.exchanges))
+            pass_time(1)
+            await reader.readuntil(b"\r\n\r\n")
+            pass_time(1700)
+            first_token.set()
+            await reader.readuntil(b"data: 1\n\n")
+            pass_time(300)
+            rest = await reader.read()
+    assert b"stream_cut" in rest
+    assert not rest.endswith(chunk(b""))
+    assert router.lines[0]["ended_by"] == "timeout"
+
+
+async def test_a_client_that_never_reads_is_cut_off_and_the_rank_is_not_blamed(engines):
+    async def flood(writer):
+        writer.write(CHUNKED_HEAD)
+        while not writer.is_closing():
+            writer.write(chunk(b"x" * 65536))
+            await writer.drain()
+
+    settings = {"timeouts": {"client": "300ms"}, "health": {"eject_after": 1}, "trust_client_pins": True}
+    async with RawStub(flood) as engine, running(engine.url, engines[0].url, **settings) as router:
+        async with connect(router.url) as (_, writer):
+            writer.write(post_head(2, "x-data-parallel-rank: 0") + b"{}")
+            await until(lambda: router.lines)
+        assert router.lines[0]["ended_by"] == "client_timeout"
+        assert await router.is_idle()
+        assert await router.is_healthy()
+
+
+async def test_a_drained_rank_finishes_its_requests_and_gets_no_more(engines):
+    engine = engines[0]
+    engine.gate.clear()
+    async with running({"url": engine.url, "ranks": 2}, pool=IN_TURN) as router:
+        replies = asyncio.gather(router.complete("x"), router.complete("x"))
+        await until(lambda: engine.active == 2)
+        drained = (await router.admin("/v1/ranks/a/1/drain", {})).json
+        assert (drained["state"], drained["active_requests"]) == ("drained", 1)
+        engine.gate.set()
+        assert {reply.status for reply in await replies} == {200}
+        assert {(await router.complete("x")).rank for _ in range(4)} == {"a/0"}
+        await router.admin("/v1/ranks/a/1/resume", {})
+        assert {(await router.complete("x")).rank for _ in range(4)} == {"a/0", "a/1"}
+        assert (await router.admin("/v1/ranks/a/2/drain", {})).status == 404
+        assert (await router.admin("/v1/ranks/a/1/drain", {}, {"sec-fetch-site": "cross-site"})).status == 403

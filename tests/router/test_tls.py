@@ -1,0 +1,75 @@
+"""TLS on both listeners and to endpoints, with real certificates."""
+
+import ssl
+from typing import NamedTuple
+
+import aiohttp
+import pytest
+import trustme
+
+from adp_router.config.document import ConfigError
+from adp_router.server import Router
+from tests.support.routers import configuration, ids, load, running
+from tests.support.stubs import Stub
+from tests.support.waiting import until
+
+
+class Files(NamedTuple):
+    ca: str
+    cert: str
+    key: str
+
+    @classmethod
+    def issue(cls, folder):
+        folder.mkdir(exist_ok=True)
+        files, authority = cls(*(str(folder / name) for name in cls._fields)), trustme.CA()
+        leaf = authority.issue_cert("127.0.0.1")
+        for blob, path in zip((authority.cert_pem, leaf.cert_chain_pems[0], leaf.private_key_pem), files, strict=True):
+            blob.write_to_path(path)
+        return files
+
+    def listening(self, **more):
+        return {"cert": self.cert, "key": self.key, **more}
+
+    def client(self):
+        return ssl.create_default_context(cafile=self.ca)
+
+
+@pytest.fixture
+def files(tmp_path):
+    return Files.issue(tmp_path)
+
+
+async def test_a_front_reaches_a_sidecar_that_asks_for_its_certificate(files, tmp_path):
+    mutual = files.listening(client_ca=files.ca)
+    async with Stub() as engine, Router(load(configuration(engine.url, tls=mutual, admin={"tls": mutual}))) as sidecar:
+        endpoint = {"url": sidecar.url, "engine": "adp-router", "cache": {"url": sidecar.admin_url}}
+        async with running(endpoint | {"tls": files._asdict()}) as front:
+            assert [(await front.complete(ids(100))).matched for _ in range(2)] == [0, 96]
+            assert (await front.ranks())["a/0"]["connected"]
+        for lacking in ({"ca": files.ca}, files._asdict() | {"ca": Files.issue(tmp_path / "other").ca}):
+            async with running(endpoint | {"tls": lacking}, wait=False) as front:
+                await front.router.owner.pools[0].monitors[0].has_checked.wait()
+                assert (await front.complete("x")).status == 503
+
+
+async def test_a_reload_rotates_the_listeners_certificate(files, tmp_path):
+    async with Stub() as engine, aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True)) as session:
+        data = configuration(engine.url, tls=files.listening())
+        async with Router(load(data)) as router:
+            await until(lambda: router.owner.catalog.is_ready)
+            old = files.client()
+            async with session.post(router.url + "/v1/completions", json={}, ssl=old) as response:
+                assert response.status == 200
+            Files.issue(tmp_path)
+            await router.reload(load(data))
+            async with session.post(router.url + "/v1/completions", json={}, ssl=files.client()) as response:
+                assert response.status == 200
+            with pytest.raises(aiohttp.ClientConnectorCertificateError):
+                await session.get(router.url + "/health", ssl=old)
+
+
+def test_a_key_of_another_certificate_is_refused_offline(files, tmp_path):
+    tls = files.listening(key=Files.issue(tmp_path / "other").key)
+    with pytest.raises(ConfigError, match="tls: these files cannot be used"):
+        load(configuration("http://127.0.0.1:1", tls=tls))
