@@ -1,0 +1,55 @@
+"""`adp-router check`."""
+
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from adp_router.cli import settings
+from adp_router.config.schema import UNSALTED_ENGINES, Config
+from adp_router.config.tenants import TenantsConfig
+
+
+def check(config: Annotated[Path, typer.Argument(help="The configuration file.")]) -> None:
+    """Check a configuration without opening a port or calling an engine.
+
+    Example: adp-router check router.yaml
+    """
+    _, loaded = settings.from_file(config)
+    entries = [entry for pool in loaded.pools for entry in pool.endpoints]
+    searches = sum(entry.discover is not None for entry in entries)
+    more = f", and what {searches} search(es) will discover" if searches else ""
+    print(f"The configuration is valid: {len(loaded.pools)} pool(s), {len(entries) - searches} endpoint(s){more}.")
+    for note in _notes(loaded):
+        print(f"note: {note}")
+
+
+def _notes(config: Config) -> Iterator[str]:
+    """What is allowed, but may not do what the operator expects."""
+    for at, pool in enumerate(config.pools):
+        engines = {endpoint.engine for endpoint in pool.endpoints}
+        if pool.tokenizer is None:
+            yield f"pools[{at}] has no tokenizer, so text is matched by its bytes against what this router sent."
+        if "trtllm" in engines:
+            yield (
+                f"pools[{at}]: trtllm-serve cannot be pinned to a rank over HTTP. The router chooses between its "
+                "servers, and hands on a conversation id by which a server can keep a chat on one rank."
+            )
+        if config.tenants is None and "llamacpp" in engines:
+            yield f"pools[{at}]: llama.cpp ignores cache_salt, so all clients share its cache."
+        if config.tenants is not None:
+            yield from (f"pools[{at}]: {note}" for note in _isolation_notes(engines, config.tenants))
+
+
+def _isolation_notes(engines: Collection[str], tenants: TenantsConfig) -> Iterator[str]:
+    for engine, routes in UNSALTED_ENGINES.items():
+        if engine in engines and engine in tenants.allow_unsalted:
+            yield f"tenants share the cache of {engine} on {', '.join(routes)}."
+        elif engine in engines:
+            yield (
+                f"{engine} would not keep tenants apart on {', '.join(routes)}, so it gets no such requests. "
+                f"To accept a shared cache, add {engine} to tenants.allow_unsalted."
+            )
+    if "openai" in engines:
+        yield "whether an `openai` engine keeps salts apart is unknown; adp-router doctor tests it."

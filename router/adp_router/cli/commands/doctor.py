@@ -1,0 +1,46 @@
+"""`adp-router doctor`."""
+
+import asyncio
+from collections import Counter
+
+import typer
+
+from adp_router.cli import settings
+from adp_router.config.schema import Config
+from adp_router.doctor.findings import Grade
+
+
+def doctor(
+    config: settings.ConfigOption = None,
+    endpoints: settings.EndpointsOption = None,
+    engine: settings.EngineOption = None,
+    ranks: settings.RanksOption = None,
+    tokenizer: settings.TokenizerOption = None,
+) -> None:
+    """Test live engines against a configuration, and say how to fix what is wrong.
+
+    It sends each rank a few short requests, and can run beside a router that is serving. It exits with 1 on a failure.
+
+    Example: adp-router doctor -c router.yaml
+    """
+    _, loaded = settings.from_options(
+        config, endpoints, endpoint={"engine": engine, "ranks": ranks}, pool={"tokenizer": tokenizer}, top={}
+    )
+    grades = asyncio.run(_print_findings(loaded))
+    print(f"{grades[Grade.FAILURE]} failure(s), {grades[Grade.WARNING]} warning(s).")
+    raise typer.Exit(1 if grades[Grade.FAILURE] else 0)
+
+
+async def _print_findings(config: Config) -> Counter[Grade]:
+    from adp_router.doctor.examination import examine
+
+    grades: Counter[Grade] = Counter()
+    last_title = None
+    async for title, finding in examine(config):
+        if title != last_title:
+            print(last_title := title)
+        print(f"  {finding.grade.value:<6}{finding.check:<12}{finding.verdict}", flush=True)
+        if finding.fix is not None:
+            print(f"{'':20}fix: {finding.fix}")
+        grades[finding.grade] += 1
+    return grades

@@ -1,0 +1,126 @@
+"""`adp-router emulate`."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from adp_router.cli.settings import fail
+
+if TYPE_CHECKING:
+    from adp_router.sim.emulator import Emulator
+
+
+def emulate(
+    listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="Port 0 is any free one.")] = "127.0.0.1:8000",
+    ranks: Annotated[int, typer.Option(help="Data-parallel ranks behind the port.")] = 4,
+    model: Annotated[str, typer.Option(help="The name that clients ask for.")] = "emulated",
+    adapter: Annotated[list[str] | None, typer.Option(help="A LoRA adapter's name. May be repeated.")] = None,
+    cache_blocks: Annotated[int, typer.Option(help="Each rank's cache, in blocks of 16 tokens.")] = 4096,
+    lockstep: Annotated[bool, typer.Option("--lockstep", help="Each step waits for the slowest rank.")] = False,
+    reuse: Annotated[
+        str | None, typer.Option(metavar="KIND", help="Ranks with other reuse: hybrid, tiers, layers or chunks.")
+    ] = None,
+    speed: Annotated[float, typer.Option(help="Divides every modelled time; inf never waits.")] = 1.0,
+    events_port: Annotated[
+        int | None, typer.Option(help="Publish KV events from this port on, then their replay. 0 finds free ports.")
+    ] = None,
+    tokenizer_dir: Annotated[Path | None, typer.Option(help="Write the tokenizer here, for the router.")] = None,
+) -> None:
+    """Serve emulated ranks that behave like vLLM's, with no model and no GPU, and print a router configuration.
+
+    Example: adp-router emulate --ranks 8 --tokenizer-dir tokenizer > router.yaml
+    """
+    import uvloop
+
+    from adp_router.config.schema import MAX_RANKS
+    from adp_router.config.values import parse_host_port
+    from adp_router.sim.emulator import Emulator
+    from adp_router.sim.model import ReuseSpec
+    from adp_router.sim.tokenizer import write_tokenizer
+
+    try:
+        host, port = parse_host_port(listen)
+    except ValueError as error:
+        fail(f"--listen: {error}", 2)
+    names = [model, *(adapter or ())]
+    usable_names = all(name and name.isprintable() for name in names) and len(set(names)) == len(names)
+    last_port = 65536 - 2 * ranks
+    kinds = {
+        "hybrid": {"states": max(cache_blocks // 64, 1)},
+        "tiers": {"cpu_blocks": 4 * cache_blocks, "disk_blocks": 16 * cache_blocks},
+        "layers": {"layer_blocks": 4 * cache_blocks},
+        "chunks": {"blend_blocks": 4 * cache_blocks},
+    }
+    for valid, advice in (
+        (reuse is None or reuse in kinds, f"--reuse: use one of {', '.join(kinds)}"),
+        (1 <= ranks <= MAX_RANKS, f"--ranks: use 1 to {MAX_RANKS}"),
+        (cache_blocks >= 1, "--cache-blocks: use at least 1"),
+        (speed > 0, "--speed: use a number above 0, or inf"),
+        (0 <= (events_port or 0) <= last_port, f"--events-port: each rank takes two ports; use 0 to {last_port}"),
+        (usable_names, "--model, --adapter: give each a printable name of its own"),
+    ):
+        if not valid:
+            fail(advice, 2)
+    if tokenizer_dir:
+        try:
+            write_tokenizer(tokenizer_dir)
+        except OSError as error:
+            fail(f"--tokenizer-dir: cannot write {error.filename or tokenizer_dir}: {error.strerror}", 2)
+    emulator = Emulator(
+        ranks=ranks,
+        model=model,
+        adapters=names[1:],
+        cache_blocks=cache_blocks,
+        lockstep=lockstep,
+        reuse=None if reuse is None else ReuseSpec.model_validate(kinds[reuse]),
+        speed=speed,
+        host=host,
+        port=port,
+        events_port=events_port,
+        replay_port=events_port and events_port + ranks,
+    )
+    try:
+        uvloop.run(_serve(emulator, names[1:], tokenizer_dir and tokenizer_dir.resolve()))
+    except OSError as error:
+        fail(f"cannot listen on {error.filename}: {error.strerror}; choose another address", 1)
+
+
+async def _serve(emulator: "Emulator", adapters: list[str], tokenizer_dir: Path | None) -> None:
+    import asyncio
+    import signal
+
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with emulator:
+        typer.echo(_router_config(emulator, adapters, tokenizer_dir))
+        typer.echo(f"{emulator.spec.ranks} emulated ranks listening on {emulator.url}", err=True)
+        await stop.wait()
+
+
+def _router_config(emulator: "Emulator", adapters: list[str], tokenizer_dir: Path | None) -> str:
+    def quoted(value: object) -> str:
+        return json.dumps(value, ensure_ascii=False).replace("${", "$${")
+
+    cache = "source: probe"
+    reuse = emulator.spec.reuse
+    if emulator.events_address and not (reuse and (reuse.layer_blocks or reuse.blend_blocks)):  # no event shows these
+        cache = f"source: events, address: {quoted(emulator.events_address)}, replay: {quoted(emulator.replay_address)}"
+    lines = [
+        "# A router for these emulated ranks: adp-router serve -c THIS_FILE",
+        "pools:",
+        f"  - model: {quoted(emulator.model)}",
+        f"    adapters: {quoted(adapters)}",
+        f"    tokenizer: {quoted(str(tokenizer_dir))}"
+        if tokenizer_dir
+        else "    # Only prompts of token ids are probed. For text, run emulate with --tokenizer-dir.",
+        "    endpoints:",
+        "      - name: emulated",
+        f"        url: {quoted(emulator.url)}",
+        f"        ranks: {emulator.spec.ranks}",
+        f"        lockstep: {quoted(emulator.spec.lockstep)}",
+        f"        cache: {{{cache}}}",
+    ]
+    return "\n".join(lines)

@@ -1,0 +1,89 @@
+"""An explanation as a table for the terminal."""
+
+from math import inf
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+_WIDTH = 1000  # a row that wraps, or is cut short, is of no use in a pipe
+_REUSE = ("branch", "cpu", "disk", "layer", "moved", "credited")
+
+
+def printable(value: object) -> str:
+    """A client's text must not steer the terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(value))
+
+
+def print_explanation(decision: dict[str, Any]) -> None:
+    console = Console(width=_WIDTH, markup=False, emoji=False, highlight=False)
+    outcome = decision["outcome"] or {}
+    facts = {
+        "request": decision["request_id"],
+        "client's id": decision["client_request_id"],
+        "pool": decision["pool"],
+        "tenant": decision["tenant"],
+        "prompt tokens": decision["prompt_tokens"],
+        "fallback": decision["fallback"],
+        "status": outcome.get("status"),
+        "ended by": outcome.get("ended_by"),
+        "error": outcome.get("error"),
+        "cached tokens": outcome.get("cached_tokens"),
+    }
+    for name, value in facts.items():
+        if value is not None:
+            console.print(f"{name:<15}{printable(value)}")
+    for attempt in (*decision["earlier_attempts"], decision):
+        console.print(f"\n{_headline(attempt)}", style="bold")
+        if attempt["ranks"]:
+            console.print(_table(attempt))
+
+
+def _headline(attempt: dict[str, Any]) -> str:
+    if attempt["chosen"] is None:
+        return "No rank is chosen."
+    notes = [
+        attempt["why"],
+        attempt["runner_up"] and f"runner-up {attempt['runner_up']}",
+        attempt["held_for"] and f"held for {attempt['held_for']}",
+        attempt["held_s"] and f"waited {_time(attempt['held_s'])}",
+        attempt["retry"] and f"retried after: {attempt['retry']}",
+    ]
+    return f"Chosen: {attempt['chosen']} ({'; '.join(filter(None, notes))})"
+
+
+def _table(attempt: dict[str, Any]) -> Table:
+    chosen = attempt["chosen"]
+    ranks = sorted(
+        attempt["ranks"], key=lambda rank: (rank["id"] != chosen, inf if rank["total"] is None else rank["total"])
+    )
+    terms = list(ranks[0]["costs"])
+    kinds = [kind for kind in _REUSE if any(rank.get(f"{kind}_tokens") for rank in ranks)]
+    table = Table("rank", box=None, pad_edge=False)
+    for title in ("matched", "pending", *kinds, "requests", "to prefill", *terms, "cost"):
+        table.add_column(title, justify="right")
+    for title in ("excluded", "cache from", "load from"):
+        table.add_column(title)
+    for rank in ranks:
+        matched = rank["matched_tokens"]
+        pending = rank["expected_tokens"] - matched - rank.get("credited_tokens", 0)
+        reuse = (rank[f"{kind}_tokens"] for kind in kinds)
+        counts = matched, pending, *reuse, rank["active_requests"], rank["queued_prefill_tokens"]
+        costs = *(rank["costs"][term] for term in terms), rank["total"]
+        table.add_row(
+            rank["id"],
+            *map(str, counts),
+            *("-" if cost is None else f"{cost:.0f}" if abs(cost) >= 1000 else f"{cost:.4g}" for cost in costs),
+            rank["excluded"] or "-",
+            *(_input(**rank["inputs"][kind]) for kind in ("cache", "load")),
+            style="green" if rank["id"] == chosen else "dim" if rank["excluded"] else None,
+        )
+    return table
+
+
+def _input(source: str, age_s: float | None, doubt: str | None = None, **later_fields: object) -> str:
+    return ", ".join(filter(None, (source, None if age_s is None else f"{_time(age_s)} old", doubt)))
+
+
+def _time(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1000:.0f} ms"

@@ -1,0 +1,51 @@
+"""How commands get their configuration: from a file, or from a few flags."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from adp_router.config.document import ConfigError, Document
+from adp_router.config.load import load_config
+from adp_router.config.schema import Config
+
+ConfigOption = Annotated[Path | None, typer.Option("--config", "-c", help="The configuration file.")]
+EndpointsOption = Annotated[list[str] | None, typer.Option("--endpoint", help="An engine's URL. Repeat it for more.")]
+EngineOption = Annotated[str | None, typer.Option(help="The kind of engine at the endpoints. Default: vllm.")]
+RanksOption = Annotated[int | None, typer.Option(help="Ranks behind each endpoint. Default: what it reports, or 1.")]
+TokenizerOption = Annotated[str | None, typer.Option(help="The model's name on the hub, its folder, or `engine`.")]
+
+
+def fail(message: object, code: int) -> NoReturn:
+    print(message, file=sys.stderr)
+    raise typer.Exit(code)
+
+
+def from_file(path: Path) -> tuple[Document, Config]:
+    try:
+        document = Document.read(path)
+        return document, load_config(document)
+    except ConfigError as error:
+        fail(error, 2)
+
+
+def from_options(
+    path: Path | None, urls: list[str] | None, *, endpoint: dict[str, Any], pool: dict[str, Any], top: dict[str, Any]
+) -> tuple[Document, Config]:
+    """The three mappings hold flags, by the key that each stands for. Those that are None were not given."""
+    endpoint, pool, top = (
+        {key: value for key, value in given.items() if value is not None} for given in (endpoint, pool, top)
+    )
+    if path is not None and (urls or endpoint or pool or top):
+        fail("A configuration file and flags cannot be mixed; put the settings in the file.", 2)
+    if path is not None:
+        return from_file(path)
+    if not urls:
+        fail("There is nothing to route to; give -c FILE, or --endpoint URL.", 2)
+    data = top | {"pools": [pool | {"endpoints": [endpoint | {"url": url} for url in urls]}]}
+    document = Document("the command line", data, Path.cwd())
+    try:
+        return document, load_config(document)
+    except ConfigError as error:
+        fail(error, 2)

@@ -1,0 +1,1 @@
+"""Looks at live engines: to test a deployment, or to write its first configuration."""

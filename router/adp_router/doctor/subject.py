@@ -1,0 +1,119 @@
+"""The endpoint under examination, and the small requests that it is sent."""
+
+from dataclasses import dataclass
+from random import Random
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from adp_router.cache.keys import Prompt, Scope
+from adp_router.config.schema import EndpointConfig, PoolConfig
+from adp_router.doctor.peering import Peering
+from adp_router.engines.base import Count, Engine, Facts, shaped
+from adp_router.engines.client import CallError
+from adp_router.prompts.apis import Api
+
+_WORDS = ("time", "year", "way", "day", "man", "life", "hand", "part", "week", "work", "home", "water")
+_PLAIN_IDS = range(40, 240)  # within every vocabulary
+_ASSUMED_BLOCK_SIZE = 64
+_MIN_TRIAL_TOKENS = 96
+
+
+class _Details(msgspec.Struct):
+    cached_tokens: Count | None = None
+
+
+class _Usage(msgspec.Struct):
+    prompt_tokens: Count | None = None
+    prompt_tokens_details: _Details | None = None
+
+
+class _Choice(msgspec.Struct):
+    prompt_token_ids: list[Count] | None = None
+
+
+class _Reply(msgspec.Struct):
+    usage: _Usage | None = None
+    prompt_token_ids: list[Count] | None = None
+    choices: list[_Choice] = []
+
+
+class Served(NamedTuple):
+    prompt_tokens: int | None
+    cached_tokens: int | None
+    ids: list[int] | None
+
+    @property
+    def is_hit(self) -> bool:
+        """A chat's template makes the start of every prompt a hit."""
+        return 2 * (self.cached_tokens or 0) > (self.prompt_tokens or 0)
+
+
+@dataclass
+class Subject:
+    pool: PoolConfig
+    config: EndpointConfig
+    engine: Engine
+    model: str
+    facts: Facts
+    peering: Peering
+    ranks: int
+    block_size: int | None
+    takes_chats: bool = True
+
+    async def send(self, body: dict[str, Any], rank: int = 0) -> Served:
+        """Have one token generated. Raises `CallError`."""
+        body = {"model": self.model, "max_tokens": 1, **body}
+        answer = await self.engine.client.post_json(api_of(body).value, body, await self._pin(body, rank))
+        reply = shaped(answer, _Reply)
+        usage = reply.usage or _Usage()
+        ids = reply.prompt_token_ids or next((choice.prompt_token_ids for choice in reply.choices), None)
+        return Served(usage.prompt_tokens, (usage.prompt_tokens_details or _Details()).cached_tokens, ids)
+
+    async def takes(self, api: Api, body: dict[str, Any]) -> bool:
+        """Whether it serves the request with no pin."""
+        try:
+            await self.engine.client.post_json(api.value, {"model": self.model, **body})
+        except CallError:
+            return False
+        return True
+
+    def new_ids(self) -> dict[str, Any]:
+        return {"prompt": Random().choices(_PLAIN_IDS, k=self._trial_tokens)}
+
+    def new_text(self) -> dict[str, Any]:
+        """A chat where the model takes one, since some engines take a salt nowhere else."""
+        text = " ".join(Random().choices(_WORDS, k=self._trial_tokens))
+        return {"messages": [{"role": "user", "content": text}]} if self.takes_chats else {"prompt": text}
+
+    async def greet(self) -> None:
+        """Find out whether the model has a chat template. Raises `CallError`."""
+        try:
+            await self.send({"messages": [{"role": "user", "content": "Hello"}]})
+        except CallError as error:
+            if error.status not in (400, 404):
+                raise
+            self.takes_chats = False
+
+    def prompt_of(self, body: dict[str, Any]) -> Prompt:
+        """For a body from `new_ids`."""
+        return Prompt.of(Scope(self.model, None, body.get("cache_salt")), np.array(body["prompt"], np.uint32))
+
+    @property
+    def _trial_tokens(self) -> int:
+        """An odd number of blocks and a half, of which a larger or a smaller block size would reuse another part."""
+        size = self.block_size or _ASSUMED_BLOCK_SIZE
+        return (max(_MIN_TRIAL_TOKENS // size, 3) | 1) * size + size // 2 + 1
+
+    async def _pin(self, body: dict[str, Any], rank: int) -> dict[str, str]:
+        number = (self.config.first_rank or 0) + rank
+        headers = {"x-data-parallel-rank": str(number)} if number or self.ranks > 1 else {}
+        if self.config.engine == "adp-router":
+            prompt = self.prompt_of(body) if isinstance(body.get("prompt"), list) else None
+            headers |= await self.peering.headers(self.model, number, prompt)
+        return headers
+
+
+def api_of(body: dict[str, Any]) -> Api:
+    return Api.CHAT if "messages" in body else Api.COMPLETIONS

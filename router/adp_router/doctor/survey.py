@@ -1,0 +1,67 @@
+"""What an endpoint tells of itself, by calls that change nothing."""
+
+from contextlib import suppress
+from typing import NamedTuple
+
+import msgspec
+
+from adp_router.engines.base import Facts, shaped
+from adp_router.engines.client import CallError, Client
+from adp_router.engines.registry import ENGINES
+
+_ENGINE_OF_OWNER = {"vllm": "vllm", "sglang": "sglang", "llamacpp": "llamacpp", "tensorrt_llm": "trtllm"}
+
+
+class ListedModel(msgspec.Struct):
+    id: str
+    owned_by: str | None = None
+    root: str | None = None
+    """Where its weights came from: a name on the hub, or a folder on the engine's host."""
+    parent: str | None = None
+
+
+class _Models(msgspec.Struct):
+    data: list[ListedModel]
+
+
+class Survey(NamedTuple):
+    engine: str | None
+    """The kind that it seems to be, if it shows one."""
+    models: list[ListedModel]
+    """Without its adapters."""
+    adapters: list[str]
+    facts: Facts
+
+    @property
+    def may_be_sidecar(self) -> bool:
+        """A sidecar lists its engine's models, and hides the routes that tell the rest."""
+        return self.engine in ("vllm", "sglang") and self.facts == Facts()
+
+
+def advice(error: CallError, *, for_key: str, for_certificate: str) -> str:
+    """What to do about a failed survey."""
+    if error.status in (401, 403):
+        return for_key
+    if error.status == 404:
+        return "check the URL: the router needs GET /health under it to answer 200"
+    if "CERTIFICATE_VERIFY_FAILED" in str(error):
+        return for_certificate
+    return "check the URL, whether it is http or https, and that the engine has finished starting"
+
+
+async def survey(client: Client, engine: str | None = None) -> Survey:
+    """Asks as the kind `engine` would be asked, if one is given. Raises `CallError` if it is down or refuses us."""
+    await ENGINES[engine or "openai"](client).check_health()
+    listed: list[ListedModel] = []
+    try:
+        listed = shaped(await client.get_json("/v1/models"), _Models).data
+    except CallError as error:
+        if error.status in (401, 403):
+            raise
+    listed = [model for model in listed if model.id]
+    seeming = next(filter(None, (_ENGINE_OF_OWNER.get(model.owned_by or "") for model in listed)), None)
+    facts = Facts()
+    with suppress(CallError):
+        facts = await ENGINES[engine or seeming or "openai"](client).discover()
+    adapters = [model.id for model in listed if model.parent not in (None, "", model.id)]
+    return Survey(seeming, [model for model in listed if model.id not in adapters], adapters, facts)

@@ -1,0 +1,8 @@
+"""Emulated ranks behind vLLM's HTTP and event interfaces.
+
+Hashing, chat rendering, the probe and the events share no code with the router's, so that each checks the other.
+"""
+
+from adp_router.sim.emulator.server import Emulator
+
+__all__ = ["Emulator"]

@@ -1,0 +1,136 @@
+"""Starting and stopping an emulated replica."""
+
+import asyncio
+import os
+import socket
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from typing import Self
+
+from aiohttp import web
+
+from adp_router.config.values import HostPort
+from adp_router.sim.emulator.engine import Engine
+from adp_router.sim.emulator.events import Publisher
+from adp_router.sim.emulator.routes import Routes
+from adp_router.sim.model import Change, FleetSpec, ReuseSpec
+from adp_router.sim.tokenizer import word_tokens
+
+_KEEP_ALIVE_S = 5.0  # as vLLM's
+_CLOSE_TIMEOUT_S = 0.01
+_BACKLOG = 2048
+
+
+class Emulator:
+    """Emulated ranks behind one HTTP port.
+
+    `speed` divides every time, and `math.inf` never waits. A port of 0 is any free one. Without `events_port` there
+    are no KV events. Started again after `close`, it is a restarted engine: the same ports, and empty caches.
+    """
+
+    def __init__(
+        self,
+        *,
+        ranks: int = 4,
+        model: str = "emulated",
+        adapters: Sequence[str] = (),
+        block_size: int = 16,
+        cache_blocks: int = 4096,
+        lockstep: bool = False,
+        reuse: ReuseSpec | None = None,
+        speed: float = 1.0,
+        host: str = "127.0.0.1",
+        port: int = 0,
+        events_port: int | None = None,
+        replay_port: int | None = None,
+        replay_batches: int = 10_000,
+    ) -> None:
+        if not speed > 0:
+            raise ValueError("the speed must be more than 0")
+        if replay_port is not None and events_port is None:
+            raise ValueError("a replay port needs an events port")
+        self.spec = FleetSpec(
+            ranks=ranks, block_size=block_size, cache_blocks=cache_blocks, lockstep=lockstep, reuse=reuse
+        )
+        """The model that `start` will serve."""
+        self.model = model
+        self._adapters = tuple(adapters)
+        self._speed = speed
+        self._address = HostPort(host, port)
+        self._events_port = events_port
+        self._replay_port = replay_port
+        self._replay_batches = replay_batches
+        self._engine = Engine(self.spec, speed, self._publish)
+        self._publisher: Publisher | None = None
+        self._cleanup = AsyncExitStack()
+
+    @property
+    def url(self) -> str:
+        return f"http://{self._address}"
+
+    @property
+    def events_address(self) -> str | None:
+        """Rank 0's. Rank r is r ports above it."""
+        return self._publisher.address(self._events_port) if self._publisher else None
+
+    @property
+    def replay_address(self) -> str | None:
+        return self._publisher.address(self._replay_port) if self._publisher else None
+
+    @property
+    def subscribers(self) -> list[int]:
+        """How many subscriptions each rank's event socket has seen."""
+        return list(self._publisher.subscribers) if self._publisher else [0] * self.spec.ranks
+
+    @property
+    def active_requests(self) -> list[int]:
+        return [len(state.active) for state in self._engine.ranks]
+
+    async def start(self) -> None:
+        """Raises `OSError`, with the address as its `filename`, if it cannot listen."""
+        await asyncio.to_thread(word_tokens)  # builds the tokenizer
+        async with AsyncExitStack() as cleanup:
+            listener = cleanup.enter_context(await self._listen())
+            self._address = HostPort(*listener.getsockname()[:2])
+            if self._events_port is not None:
+                self._publisher = Publisher(self.spec, self._adapters, self._address.host, self._replay_batches)
+                cleanup.push_async_callback(self._publisher.close)
+                self._publisher.start(self._events_port, self._replay_port)
+                self._events_port, self._replay_port = self._publisher.events_port, self._publisher.replay_port
+            self._engine = Engine(self.spec, self._speed, self._publish)
+            cleanup.callback(self._engine.stop)
+            runner = web.AppRunner(
+                Routes(self._engine, self._publisher, self.model, self._adapters).application(),
+                access_log=None,
+                handler_cancellation=True,
+                keepalive_timeout=_KEEP_ALIVE_S,
+                shutdown_timeout=_CLOSE_TIMEOUT_S,
+            )
+            await runner.setup()
+            cleanup.push_async_callback(runner.cleanup)
+            await web.SockSite(runner, listener, backlog=_BACKLOG).start()
+            self._cleanup = cleanup.pop_all()
+
+    async def close(self) -> None:
+        """Requests that are still running are cut off."""
+        await self._cleanup.aclose()
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def _listen(self) -> socket.socket:
+        try:
+            found = await asyncio.get_running_loop().getaddrinfo(*self._address, type=socket.SOCK_STREAM)
+            family, _, _, _, address = min(found, key=lambda entry: entry[0])  # IPv4, if the name has both
+            return socket.create_server(address, family=family, backlog=_BACKLOG)
+        except OSError as error:
+            reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+            raise OSError(error.errno, reason, str(self._address)) from None
+
+    def _publish(self, rank: int, changes: list[Change]) -> None:
+        if self._publisher:
+            self._publisher.publish(rank, changes)

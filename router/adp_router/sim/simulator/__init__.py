@@ -1,0 +1,1 @@
+"""Replays traffic through the router's own dispatch and policies, against modelled ranks."""

@@ -1,0 +1,142 @@
+"""One run: the router's `Dispatcher` between a list of arrivals and modelled replicas.
+
+The dispatcher is told what a live router with probes would be told, and nothing else.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from random import Random
+
+import numpy as np
+
+from adp_policies import IntArray
+from adp_policies.spec import PolicySpec
+from adp_router.cache.keys import Prompt
+from adp_router.cache.table import BYTES_PER_BLOCK, BlockTable
+from adp_router.config.schema import PoolConfig
+from adp_router.dispatch.dispatcher import Dispatcher
+from adp_router.dispatch.jobs import Job, Usage
+from adp_router.fleet.matching import ProbeReport
+from adp_router.fleet.ranks import Fleet
+from adp_router.fleet.reusing import BRANCH
+from adp_router.sim import model
+from adp_router.sim.simulator.outcomes import Outcomes
+from adp_router.sim.simulator.traffic import Arrival
+
+_MODEL = "simulated"
+_MAX_TABLE_BLOCKS = 2**22
+_REPORT_EVERY = 256
+
+
+class Simulation:
+    def __init__(
+        self,
+        fleet: model.FleetSpec,
+        policy: PolicySpec,
+        arrivals: Sequence[Arrival],
+        seed: int,
+        *,
+        sees_reuse: bool = True,
+    ) -> None:
+        """Without `sees_reuse`, the probes report only the attention blocks on the GPU."""
+        self._sees_reuse = sees_reuse
+        self.replicas = [model.Replica(fleet) for _ in range(fleet.replicas)]
+        self._spec = fleet
+        self._arrivals = arrivals
+        blocks = min(2 * sum(len(arrival.keys) for arrival in arrivals) + 1, _MAX_TABLE_BLOCKS)
+        self._fleet = _fleet(fleet, policy, BlockTable(blocks * BYTES_PER_BLOCK))
+        self._dispatcher = Dispatcher(self._fleet, Random(seed))
+        self._places = [(replica, rank) for replica in self.replicas for rank in range(fleet.ranks)]
+        self._work: dict[Job, model.Job] = {}
+        """Of the jobs that wait in the router."""
+        self._jobs: dict[model.Job, Job] = {}
+        self._outcome = Outcomes.empty(arrivals, len(self._places))
+        self._next = 0
+        self._nothing_pending = np.zeros(len(self._places), np.int64)
+
+    def run(self, on_progress: Callable[[int], None] = lambda arrived: None) -> Outcomes:
+        while self._next < len(self._arrivals):
+            self.run_until(self._arrivals[min(self._next + _REPORT_EVERY, len(self._arrivals)) - 1].time_s)
+            on_progress(self._next)
+        self.run_until(math.inf)
+        return self._outcome
+
+    def run_until(self, end_s: float) -> None:
+        arrivals, dispatcher = self._arrivals, self._dispatcher
+        while True:
+            arrival_s = arrivals[self._next].time_s if self._next < len(arrivals) else math.inf
+            now_s = min(arrival_s, dispatcher.due_s, *[replica.next_event_time for replica in self.replicas])
+            if now_s > end_s or now_s == math.inf:
+                return
+            is_stirred = False
+            for replica in self.replicas:
+                for report in replica.advance(now_s):
+                    is_stirred |= self._hear(report)
+            if now_s == arrival_s:
+                self._arrive(arrivals[self._next])
+                self._next += 1
+            elif not (is_stirred and self._work) and now_s < dispatcher.due_s:
+                continue
+            self._place(now_s)
+            while dispatcher.due_s <= now_s:
+                self._place(now_s)
+
+    def _arrive(self, arrival: Arrival) -> None:
+        size = self._spec.block_size
+        prompt = Prompt.from_keys(_MODEL, arrival.keys[: (arrival.prompt_tokens - 1) // size], size)
+        prompt.length = arrival.prompt_tokens
+        job = Job(prompt=prompt, arrived_s=arrival.time_s, streams=arrival.streams)
+        self._work[job] = model.Job(arrival.keys.tolist(), arrival.prompt_tokens, arrival.output_tokens)
+        if self._spec.reuse is not None:
+            self._work[job].windows = [(at * size, content) for at, content in enumerate(arrival.contents)]
+        self._dispatcher.enqueue(job)
+
+    def _place(self, now_s: float) -> None:
+        admitted = self._dispatcher.admit(now_s)
+        if not admitted:
+            return
+        self._fleet.kv_usage[:] = [replica.kv_usage(rank) for replica, rank in self._places]
+        for job in admitted:
+            keys, tokens = self._work[job].keys, job.prompt.length - 1
+            matched = np.array([replica.match(rank, keys, tokens) for replica, rank in self._places])
+            reuse = None if self._spec.reuse is None else self._reuse(self._work[job])
+            if reuse is not None and not self._sees_reuse:
+                matched, reuse = np.maximum(matched, reuse[BRANCH]), None
+            if (shortlist := self._dispatcher.shortlist(job)) is not None:
+                matched *= shortlist
+            job.report = ProbeReport(self._fleet.layout, matched, self._nothing_pending, None, reuse)
+        for job in self._dispatcher.bind(admitted, now_s):
+            assert job.lease is not None
+            work = self._work.pop(job)
+            self._jobs[work] = job
+            replica, rank = self._places[job.lease.rank.index]
+            replica.submit(work, rank, now_s)
+
+    def _reuse(self, work: model.Job) -> IntArray:
+        tokens = work.prompt_tokens - 1
+        return np.array([replica.reusable(rank, work.keys, work.windows, tokens) for replica, rank in self._places]).T
+
+    def _hear(self, report: model.StepReport) -> bool:
+        """Pass on what a client would see, and say whether there was any."""
+        streamed = [job for work in report.first_tokens if (job := self._jobs[work]).streams]
+        for job in streamed:
+            self._dispatcher.first_token(job, report.time)
+        for work in report.finished:
+            job = self._jobs.pop(work)
+            assert job.lease is not None
+            self._outcome.note(job.number, job.lease.rank.index, job.lease.placed_s, work)
+            usage = Usage(work.prompt_tokens, work.cached_tokens, work.output_tokens)
+            self._dispatcher.release(job, usage, report.time)
+        return bool(streamed or report.finished)
+
+
+def _fleet(spec: model.FleetSpec, policy: PolicySpec, table: BlockTable) -> Fleet:
+    shared = {"ranks": spec.ranks, "lockstep": spec.lockstep, "cache": {"source": "probe"}}
+    endpoints = [{"url": f"http://replica-{number}.invalid", **shared} for number in range(spec.replicas)]
+    pool = {"model": _MODEL, "endpoints": endpoints, "policy": policy, "max_probes": spec.max_probes}
+    fleet = Fleet(PoolConfig.model_validate(pool), table)
+    for endpoint in fleet.endpoints:
+        endpoint.healthy, endpoint.block_size = True, spec.block_size
+        endpoint.capacity_tokens = spec.cache_blocks * spec.block_size
+    fleet.refresh()
+    return fleet

@@ -1,0 +1,39 @@
+"""The requests of one run, and the best hit rate that a cache of the fleet's size could give them."""
+
+from collections.abc import Sequence
+from random import Random
+from typing import NamedTuple
+
+from adp_router.cache.kernels import Keys
+from adp_router.sim.model import FleetSpec
+from adp_router.sim.model.blocks import PrefixCache
+
+
+class Arrival(NamedTuple):
+    time_s: float
+    prompt_tokens: int
+    output_tokens: int
+    keys: Keys
+    """Of the fleet's whole blocks: the prompt's, and then the reply's where those are known."""
+    streams: bool = True
+    contents: Sequence[int] = ()
+    """A name for the tokens of each block, wherever it stands, if the traffic has such names."""
+
+
+def retime(arrivals: Sequence[Arrival], rate: float, jitter_s: float, seed: int) -> list[Arrival]:
+    """Delay each arrival by a random part of `jitter_s`, and then multiply the rate."""
+    rng = Random(seed)
+    moved = (Arrival((arrival.time_s + rng.random() * jitter_s) / rate, *arrival[1:]) for arrival in arrivals)
+    return sorted(moved, key=lambda arrival: arrival.time_s)
+
+
+def pooled_hit_rate(arrivals: Sequence[Arrival], fleet: FleetSpec) -> float:
+    """The hit rate of one LRU cache as large as all the ranks' together, which serves each request as it arrives."""
+    cache, cached_blocks = PrefixCache(), 0
+    for arrival in arrivals:
+        keys = arrival.keys.tolist()
+        cached_blocks += cache.match(keys, 0, min(len(keys), (arrival.prompt_tokens - 1) // fleet.block_size))
+        cache.hold(keys, 0, len(keys))
+        cache.release(keys)
+        cache.shrink(fleet.replicas * fleet.ranks * fleet.cache_blocks)
+    return cached_blocks * fleet.block_size / sum(arrival.prompt_tokens for arrival in arrivals)
