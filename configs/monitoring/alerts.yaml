@@ -1,0 +1,88 @@
+# Prometheus rules. The thresholds are starting points: set them to your own objectives.
+groups:
+  - name: adp-router
+    rules:
+      - alert: AdpPoolDown
+        # Each pool has the first series, also when discovery has left it no ranks.
+        expr: adp_waiting_requests unless on (job, instance, pool) adp_rank_healthy == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has no healthy rank in pool {{ $labels.pool }}."
+      - alert: AdpRequestsFail
+        expr: |
+          sum by (job, pool) (
+            rate(adp_requests_total{status=~"5.."}[5m]) or rate(adp_requests_total{ended_by=~"upstream|timeout"}[5m])
+          ) / sum by (job, pool) (rate(adp_requests_total[5m])) > 0.02
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the requests of pool {{ $labels.pool }} fail or are cut short."
+      - alert: AdpRanksDown
+        expr: count by (job, pool) (min by (job, pool, rank) (adp_rank_healthy) == 0)
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} rank(s) of pool {{ $labels.pool }} are down, ejected or drained."
+      - alert: AdpRequestsWait
+        expr: histogram_quantile(0.9, sum by (job, pool, le) (rate(adp_hold_seconds_bucket[5m]))) > 5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "A tenth of the requests of pool {{ $labels.pool }} wait over 5 s for a rank. Add capacity."
+      - alert: AdpPredictionsDrift
+        expr: adp_audit_drift == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The cache predictions of pool {{ $labels.pool }} are wrong. The status page names the likely cause."
+      - alert: AdpPinIgnored
+        expr: adp_audit_pin_ignored == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "An engine of pool {{ $labels.pool }} runs requests on other ranks than chosen. Run adp-router doctor."
+      - alert: AdpProbesFail
+        expr: |
+          sum by (job, pool, endpoint) (rate(adp_probe_failures_total[5m]))
+            / on (job, pool) group_left sum by (job, pool) (rate(adp_placements_total[5m])) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Over 5% of the probes of {{ $labels.endpoint }} get no usable answer."
+      - alert: AdpFallbacks
+        expr: |
+          sum by (job, pool, reason) (rate(adp_fallbacks_total[5m]))
+            / on (job, pool) group_left sum by (job, pool) (rate(adp_requests_total[5m])) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Over 5% of the requests of pool {{ $labels.pool }} are placed by load alone: {{ $labels.reason }}."
+      - alert: AdpEventGaps
+        expr: sum by (job, pool) (increase(adp_kv_events_total{outcome="gap"}[30m])) > 2
+        labels: {severity: warning}
+        annotations:
+          summary: "KV events of pool {{ $labels.pool }} keep being lost. Check the engines' replay sockets."
+      - alert: AdpLoopLags
+        expr: histogram_quantile(0.9, rate(adp_loop_lag_seconds_bucket[5m])) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.process }} of {{ $labels.instance }} is short of CPU. Add workers or routers."
+      - alert: AdpMirrorFull
+        expr: rate(adp_mirror_evicted_blocks_total[10m]) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} forgets blocks for want of memory. Raise limits.mirror_memory."
+      - alert: AdpBuffersFull
+        expr: adp_buffered_bodies_bytes / adp_buffered_bodies_budget_bytes > 0.8
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Request bodies nearly fill limits.buffered_bodies on {{ $labels.instance }}."
+      - alert: AdpReloadRefused
+        expr: increase(adp_reloads_total{outcome="refused"}[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} refused a new configuration, and runs the old one. Its log says why."

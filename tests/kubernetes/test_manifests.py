@@ -1,0 +1,34 @@
+"""What a real API server says to the shipped manifests."""
+
+import pytest
+
+from tests.kubernetes.control_plane import NAMESPACE
+from tests.support.paths import ROOT
+
+pytestmark = pytest.mark.kubernetes
+
+
+def test_the_manifests_pass_a_strict_dry_run(cluster):
+    folder = ROOT / "configs" / "kubernetes"
+    lines = cluster.kubectl("apply", "--dry-run=server", "--validate=strict", "-k", folder).splitlines()
+    assert len(lines) == cluster.kubectl("kustomize", folder).count("\nkind: ")
+
+
+@pytest.mark.parametrize("deployment", ["front", "replica"])
+def test_the_pods_are_admitted_as_restricted(cluster, deployment):
+    pod = cluster.pod_of(deployment, "trial")
+    assert "created" in cluster.kubectl("create", "--dry-run=server", "-f-", given=pod)
+    del pod["spec"]["securityContext"]
+    assert "violates PodSecurity" in cluster.try_kubectl("create", "--dry-run=server", "-f-", given=pod).stderr
+
+
+def test_a_front_may_list_and_watch_its_namespaces_pods_and_a_replica_nothing(cluster):
+    def rights(account, namespace):
+        listed = cluster.kubectl(
+            "auth", "can-i", "--list", f"--as=system:serviceaccount:{NAMESPACE}:{account}", f"--namespace={namespace}"
+        )
+        return {" ".join(line.split()) for line in listed.splitlines()}
+
+    anyones = rights("stranger", NAMESPACE)
+    assert rights("front", NAMESPACE) - anyones == {"pods [] [] [list watch]"}
+    assert rights("front", "default") == rights("replica", NAMESPACE) == anyones
