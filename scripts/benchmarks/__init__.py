@@ -1,0 +1,1 @@
+"""The benchmarks behind scripts/bench. docs/benchmarks.md gives the method."""

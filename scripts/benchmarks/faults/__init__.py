@@ -1,0 +1,1 @@
+"""Puts real router processes through faults and floods, on loopback."""

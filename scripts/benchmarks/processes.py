@@ -1,0 +1,128 @@
+"""A running router: its processes on their one core, and what they cost."""
+
+import asyncio
+import os
+import signal
+import subprocess
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+
+import aiohttp
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+from .calls import BenchError
+from .load import send_all
+from .routers import ROUTERS, WITH_SIDECAR, Program
+from .stubs import HOST, Holdings, Stubs
+from .traffic import Request
+
+_CORES = sorted(os.sched_getaffinity(0))
+LOAD_CORE, ROUTER_CORE = _CORES[0], _CORES[-1]
+
+_START_TIMEOUT_S = 120.0
+_STOP_TIMEOUT_S = 2.0
+
+
+class Router:
+    def __init__(self, name: str, stubs: Stubs, port: int) -> None:
+        """With no programs, it stands for a direct connection to the stub at `port`."""
+        self.name = name
+        self.stubs = stubs
+        self.port = port
+        self.ready_s = 0.0
+        self.holdings: Holdings = {}
+        self.pids: list[int] = []
+        self._admin_url: str | None = None
+
+    @classmethod
+    async def start(
+        cls, stack: AsyncExitStack, name: str, stubs: Stubs, plan: Callable[[Stubs, Path], list[Program]] | None = None
+    ) -> "Router":
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="adp-bench-")))
+        programs = (plan or ROUTERS[name])(stubs, folder)
+        router = cls(name, stubs, programs[-1].port)
+        router._admin_url = programs[-1].admin_url
+        began_s = time.perf_counter()
+        for program in programs:
+            log = folder / f"{program.port}.log"
+            process = _spawn(program.command, log)
+            stack.push_async_callback(_stop, process)
+            router.pids.append(process.pid)
+            await _until_ready(process, program.ready_url, log)
+        router.ready_s = time.perf_counter() - began_s
+        for member in router._processes():
+            for listener in member.net_connections("tcp"):
+                if listener.status == psutil.CONN_LISTEN and listener.laddr.ip != HOST:
+                    raise BenchError(f"it listens on {listener.laddr.ip}, not on {HOST} alone")
+        return router
+
+    async def send(self, requests: Iterable[Request], clients: int, per_event: bool = False) -> list[float]:
+        self.stubs.holdings, self.stubs.publishes = self.holdings, self.name == WITH_SIDECAR
+        return await send_all(self.stubs, self.port, requests, clients, per_event)
+
+    def cpu_s(self) -> float:
+        return sum(process_cpu_s(process.pid) for process in self._processes())
+
+    def memory_mb(self) -> float:
+        return sum(process.memory_info().rss for process in self._processes()) / 1e6
+
+    async def metrics(self) -> Counter[str]:
+        """Ours, summed by name, and also as `name:outcome`. Nothing for a peer."""
+        sums: Counter[str] = Counter()
+        if self._admin_url is not None:
+            async with aiohttp.request("GET", f"{self._admin_url}/metrics") as reply:
+                for family in text_string_to_metric_families(await reply.text()):
+                    for sample in family.samples:
+                        sums[sample.name] += int(sample.value)
+                        sums[f"{sample.name}:{sample.labels.get('outcome')}"] += int(sample.value)
+        return sums
+
+    def _processes(self) -> list[psutil.Process]:
+        return [one for parent in map(psutil.Process, self.pids) for one in (parent, *parent.children(recursive=True))]
+
+
+def process_cpu_s(pid: int) -> float:
+    """The id is what clock_getcpuclockid gives. It counts nanoseconds, and threads that have ended."""
+    return time.clock_gettime(~pid << 3 | 2)
+
+
+def _spawn(command: list[str], log: Path) -> subprocess.Popen[bytes]:
+    """The child inherits its core, so that its runtime sizes its thread pools for one."""
+    env = os.environ | {"NO_PROXY": HOST, "no_proxy": HOST}
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {ROUTER_CORE})
+    try:
+        with log.open("wb") as output:
+            return subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=env, process_group=0
+            )
+    finally:
+        os.sched_setaffinity(0, before)
+
+
+async def _until_ready(process: subprocess.Popen[bytes], url: str, log: Path) -> None:
+    deadline_s = time.monotonic() + _START_TIMEOUT_S
+    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(5)) as session:
+        while process.poll() is None and time.monotonic() < deadline_s:
+            with suppress(aiohttp.ClientError, TimeoutError):
+                async with session.get(url) as reply:
+                    if reply.status == 200:
+                        return
+            await asyncio.sleep(0.02)
+    raise BenchError(f"it did not start: {(await asyncio.to_thread(log.read_text))[-600:]}")
+
+
+async def _stop(process: subprocess.Popen[bytes]) -> None:
+    process.terminate()
+    try:
+        with suppress(subprocess.TimeoutExpired):
+            await asyncio.to_thread(process.wait, _STOP_TIMEOUT_S)
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()

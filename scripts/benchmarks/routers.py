@@ -1,0 +1,134 @@
+"""How each router is installed, set up and started."""
+
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import orjson
+
+from .calls import BenchError
+from .stubs import HOST, Stubs, free_ports
+from .traffic import MODEL, TOKENIZER
+
+OURS, WITH_SIDECAR = "adp-router", "front+sidecar"
+RUST_PEERS = ("smg", "vllm-router")
+TOOLS = {"smg": "1.13.0", "vllm-router": "0.1.17", "py-spy": "0.4.4"}
+
+_NGINX_CONF = """\
+daemon off;
+worker_processes 1;
+pid nginx.pid;
+error_log stderr warn;
+events {{ worker_connections 1024; }}
+http {{
+    access_log off;
+    client_max_body_size 64m;
+    client_body_buffer_size 1m;
+    keepalive_requests 1000000;
+    client_body_temp_path body; proxy_temp_path proxy; fastcgi_temp_path fastcgi;
+    uwsgi_temp_path uwsgi; scgi_temp_path scgi;
+    upstream stubs {{ {servers} keepalive 256; keepalive_requests 1000000; }}
+    server {{
+        listen {listen};
+        location / {{
+            proxy_pass http://stubs;
+            proxy_http_version 1.1;
+            proxy_set_header Connection "";
+            proxy_buffering off;
+        }}
+    }}
+}}
+"""
+
+
+class Program(NamedTuple):
+    command: list[str]
+    port: int
+    ready_url: str
+    admin_url: str | None = None
+    """Only ours has one."""
+
+
+def tool(name: str) -> str:
+    """The path of a program from PyPI, which is installed on first use, apart from our own dependencies."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    venv = cache / "adp-router" / "bench" / f"{name}-{TOOLS[name]}"
+    if not (venv / ".installed").exists() or not (venv / "bin" / "python").exists():
+        print(f"Installing {name} into {venv}.", file=sys.stderr)
+        pip = [f"{venv}/bin/python", "-m", "pip", "install", "--quiet", f"{name}=={TOOLS[name]}"]
+        for command in ([sys.executable, "-m", "venv", "--clear", str(venv)], pip):
+            if subprocess.run(command, stdout=sys.stderr, check=False).returncode:
+                raise BenchError(f"{name} cannot be installed")
+        (venv / ".installed").touch()
+    return str(venv / "bin" / name)
+
+
+def find_nginx() -> str | None:
+    return shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin")
+
+
+def serve(folder: Path, endpoints: list[dict[str, Any]], tokenizer: str | None) -> Program:
+    port, admin_port = free_ports(2)
+    config = {
+        "listen": f"{HOST}:{port}",
+        "admin": {"listen": f"{HOST}:{admin_port}"},
+        "log": {"requests": False, "level": "warning"},
+        "pools": [{"model": MODEL, "tokenizer": tokenizer, "endpoints": endpoints}],
+    }
+    path = folder / f"{port}.yaml"
+    path.write_bytes(orjson.dumps(config))
+    admin_url = f"http://{HOST}:{admin_port}"
+    command = [sys.executable, "-m", "adp_router", "serve", "-c", str(path)]
+    return Program(command, port, f"{admin_url}/readyz", admin_url)
+
+
+def sidecar(stubs: Stubs, folder: Path) -> Program:
+    endpoints = [
+        {"url": url, "cache": {"source": "events", "address": publisher.address}}
+        for url, publisher in zip(stubs.urls, stubs.publishers, strict=True)
+    ]
+    return serve(folder, endpoints, None)
+
+
+def _ours(stubs: Stubs, folder: Path) -> list[Program]:
+    endpoints = [{"url": url, "engine": "adp-router", "cache": {"url": url}} for url in stubs.urls]
+    return [serve(folder, endpoints, TOKENIZER)]
+
+
+def _with_sidecar(stubs: Stubs, folder: Path) -> list[Program]:
+    behind = sidecar(stubs, folder)
+    endpoint = {"url": f"http://{HOST}:{behind.port}", "engine": "adp-router", "cache": {"url": behind.admin_url}}
+    return [behind, serve(folder, [endpoint], TOKENIZER)]
+
+
+def _rust_peer(name: str, arguments: list[str], warning: str, stubs: Stubs, _folder: Path) -> list[Program]:
+    port, metrics_port = free_ports(2)
+    command = [
+        *(tool(name), *arguments, "--policy", "cache_aware", "--log-level", warning, "--host", HOST),
+        *("--port", str(port), "--prometheus-host", HOST, "--prometheus-port", str(metrics_port)),
+        *("--worker-urls", *stubs.urls),
+    ]
+    return [Program(command, port, f"http://{HOST}:{port}/readiness")]
+
+
+def _nginx(stubs: Stubs, folder: Path) -> list[Program]:
+    (port,) = free_ports(1)
+    servers = " ".join(f"server {HOST}:{one};" for one in stubs.ports)
+    (folder / "nginx.conf").write_text(_NGINX_CONF.format(servers=servers, listen=f"{HOST}:{port}"))
+    command = [find_nginx() or "nginx", "-p", str(folder), "-c", "nginx.conf", "-e", "stderr"]
+    return [Program(command, port, f"http://{HOST}:{port}/health")]
+
+
+ROUTERS: dict[str, Callable[[Stubs, Path], list[Program]]] = {
+    OURS: _ours,
+    WITH_SIDECAR: _with_sidecar,
+    "smg": partial(_rust_peer, "smg", ["launch", "--disable-tokenizer-autoload"], "warn"),
+    "vllm-router": partial(_rust_peer, "vllm-router", [], "warning"),
+    "nginx": _nginx,
+}
+"""The programs of each, in the order in which they start. Clients talk to the last."""

@@ -1,0 +1,49 @@
+"""Simulates the default policy with and without sight of each kind of reuse, and prints the table of docs/reuse.md."""
+
+from pathlib import Path
+from statistics import fmean
+
+from adp_router.sim.simulator.inputs import load_fleet, load_policy
+from adp_router.sim.simulator.outcomes import Slo
+from adp_router.sim.simulator.run import Simulation
+from adp_router.sim.simulator.traffic import retime
+from adp_router.sim.simulator.workloads import generate
+
+FLEETS = Path(__file__).parents[2] / "configs" / "fleets"
+CASES = (
+    ("hybrid", "edits", 2),
+    ("hybrid", "llm-d", 2),
+    ("hybrid", "agents", 2),
+    ("tiers", "llm-d", 2),
+    ("tiers", "chat", 2),
+    ("layers", "llm-d", 2),
+    ("layers", "chat", 2),
+    ("chunks", "rag", 2),
+)
+REQUESTS = 1500
+SEEDS = (1, 2, 3)
+"""The factors for hybrid ranks were chosen with seed 0."""
+
+
+def measure(kind: str, workload: str, rate: float, *, sees_reuse: bool) -> tuple[float, float]:
+    """The share of prompt tokens reused, and the mean TTFT."""
+    fleet, runs = load_fleet(str(FLEETS / f"{kind}.yaml")), []
+    for seed in SEEDS:
+        arrivals = retime(generate(workload, REQUESTS, fleet.block_size, seed), rate, 0, seed)
+        runs.append(
+            Simulation(fleet, load_policy("default"), arrivals, seed, sees_reuse=sees_reuse).run().figures(Slo())
+        )
+    return fmean(run["hit_rate"] for run in runs), fmean(run["ttft_mean_s"] for run in runs)
+
+
+def main() -> None:
+    print("| Fleet | Workload | Rate | Reused, blind | Reused, seeing | Mean TTFT, blind | Mean TTFT, seeing |")
+    print("|---" * 7 + "|")
+    for kind, workload, rate in CASES:
+        blind, seeing = (measure(kind, workload, rate, sees_reuse=sees) for sees in (False, True))
+        figures = f"{blind[0]:.3f} | {seeing[0]:.3f} | {1000 * blind[1]:.0f} ms | {1000 * seeing[1]:.0f} ms"
+        print(f"| `{kind}` | `{workload}` | {rate}x | {figures} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
