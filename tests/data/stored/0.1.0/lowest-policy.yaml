@@ -1,0 +1,3 @@
+order: prefix
+costs: {uncached_tokens: {weight: 1}}
+picker: {lowest: {ties: [active_tokens, rotation]}}

@@ -1,0 +1,53 @@
+"""What docs/interface.md and docs/probe.md promise."""
+
+import json
+import re
+import struct
+from dataclasses import fields
+
+import numpy as np
+import pytest
+import typer
+from xxhash import xxh3_64_intdigest
+
+import adp_policies
+from adp_router.cache.keys import Prompt, Scope
+from adp_router.cli.main import app
+from adp_router.probe import frames
+from tests.support.paths import DATA, ROOT
+
+PAGE = (ROOT / "docs" / "interface.md").read_text()
+
+
+def test_every_command_and_every_error_code_of_the_public_listener_is_listed():
+    sources = [path for package in ("proxy", "owner") for path in (ROOT / "router/adp_router" / package).glob("*.py")]
+    codes = {code for path in sources for code in re.findall(r'RefusedError\(\s*\d+,\s*"(\w+)"', path.read_text())}
+    names = {*typer.main.get_command(app).commands, *codes} - {"retry_budget"}  # the failure before it is the answer
+    assert len(codes) > 20
+    assert [name for name in names if f"`{name}`" not in PAGE] == []
+
+
+def test_the_fields_that_a_term_may_read_exist():
+    rows = dict(re.findall(r"^\| `(Choice|Request|Ranks)` \| (.+) \|$", PAGE, re.MULTILINE))
+    assert len(rows) == 3
+    for name, kept in rows.items():
+        assert set(re.findall(r"\w+", kept)) <= {field.name for field in fields(getattr(adp_policies, name))}
+
+
+def test_keys_and_frames_are_as_the_manual_specifies():
+    state, keys = xxh3_64_intdigest(b"\x01\0\0\0m\xff\xff\xff\xff\x03\0\0\0red"), []
+    for token in range(4):
+        state = (state + token + 1) * 0x9E3779B97F4A7C15 % 2**64
+        state ^= state >> 32
+        keys.append(state)
+    prompt = Prompt.of(Scope("m", None, "red"), np.arange(5, dtype=np.uint32))
+    assert frames.write_keys(7, 2, prompt.keys(2, "m")) == struct.pack("<IBQI4x2Q", 32, 2, 7, 2, *keys[1::2])
+    row = struct.pack("<8i", *range(8))
+    assert frames.write_reply(7, [row, row]) == struct.pack("<IBQ3H2x", 80, 4, 7, 2, 1, 8) + row + row
+
+
+@pytest.mark.parametrize("path", sorted(DATA.glob("stored/*/flags.json")), ids=lambda path: path.parent.name)
+def test_no_flag_of_a_release_is_withdrawn(path):
+    commands = typer.main.get_command(app).commands
+    for name, flags in json.loads(path.read_text()).items():
+        assert set(flags) <= {flag for option in commands[name].params for flag in option.opts}
