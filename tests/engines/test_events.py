@@ -169,6 +169,14 @@ def test_a_removal_elsewhere_leaves_the_block(elsewhere):
     assert (mirror.match(PROMPT), mirror.unreadable) == (48, 0)
 
 
+@pytest.mark.parametrize("elsewhere", [{"medium": "CPU"}, {"ownership": ["a-store"]}, {"group_idx": 1}])
+def test_a_long_run_of_removals_takes_only_its_own_blocks(elsewhere):
+    prompt = ids(16 * 600 + 1)
+    first, second, *rest = [removed(prompt, block_hashes=[one], group_idx=0) for one in hashes(prompt)]
+    mirror = mirrored(stored(prompt, group_idx=0), first | elsewhere, *rest[::-1], second | elsewhere)
+    assert (mirror.match(prompt), mirror.table.size(mirror.mirror.lane), mirror.unreadable) == (32, 2, 0)
+
+
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 ATOMS = st.none() | st.booleans() | st.integers(-(2**63), 2**64 - 1) | st.floats() | st.text(max_size=3) | st.binary()
 VALUES = (

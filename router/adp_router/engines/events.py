@@ -1,7 +1,9 @@
 """Decodes the KV event batches of vLLM and SGLang, in the array form of older releases and the map form of newer."""
 
 from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, groupby, islice
+from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -62,7 +64,7 @@ class _StoredMap(_StoredArray, array_like=False):
     locality: Any = None
 
 
-class _RemovedArray(msgspec.Struct, tag="BlockRemoved", array_like=True):
+class _RemovedArray(msgspec.Struct, tag="BlockRemoved", array_like=True, gc=False):
     block_hashes: list[Any]
     medium: str | None = None
     group_idx: Count | None = None
@@ -83,6 +85,11 @@ class _ClearedMap(_ClearedArray, array_like=False):
 
 _Wire = _StoredArray | _RemovedArray | _ClearedArray
 _Map = _StoredMap | _RemovedMap | _ClearedMap
+_LANE_OF_REMOVAL: dict[type, Callable[[Any], object]] = {
+    _RemovedArray: attrgetter("medium", "group_idx"),
+    _RemovedMap: attrgetter("medium", "group_idx", "ownership"),
+}
+_HASHES_OF = attrgetter("block_hashes")
 _MAP_MARKS = frozenset((*range(0x80, 0x90), 0xDE, 0xDF))
 _decode_batch = msgspec.msgpack.Decoder(_Batch[Raw]).decode
 _decode_batch_of_maps = msgspec.msgpack.Decoder(_Batch[_Map]).decode
@@ -113,21 +120,15 @@ class Decoder:
     def decode(self, payload: bytes) -> Iterator[Event | ReuseEvent | None]:
         """Gives None for what cannot be read. Events of unknown tiers and groups are passed over."""
         removals: list[list[Any]] = []  # vLLM sends an event for each block that it evicts, so a run is made one
-        for wire in _read(payload):
-            if wire is not None and not self._follows(wire):
-                try:
-                    beyond = self._beyond(wire)
-                except _UNREADABLE:
-                    yield None
-                else:
-                    if beyond is not None:  # it may pass the removals that wait here, as those are of another lane
-                        yield beyond
+        for run in _runs(_read(payload)):
+            if (wire := run[0]) is not None and not self._follows(wire):
+                yield from self._each_beyond(run)  # these may pass the removals that wait, which are of another lane
                 continue
-            if removals and (not isinstance(wire, _RemovedArray) or len(removals) == _MAX_RUN):
+            if removals and (not isinstance(wire, _RemovedArray) or len(removals) >= _MAX_RUN):
                 yield from _removed(removals)
                 removals = []
             if isinstance(wire, _RemovedArray):
-                removals.append(wire.block_hashes)
+                removals += map(_HASHES_OF, run)
             elif isinstance(wire, _StoredArray):
                 try:
                     event = _stored(wire)
@@ -152,6 +153,16 @@ class Decoder:
             if self.group is None:
                 self.group = wire.group_idx
         return wire.group_idx is None or wire.group_idx == self.group
+
+    def _each_beyond(self, wires: Iterable[_Wire]) -> Iterator[ReuseEvent | None]:
+        for wire in wires:
+            try:
+                event = self._beyond(wire)
+            except _UNREADABLE:
+                yield None
+            else:
+                if event is not None:
+                    yield event
 
     def _beyond(self, wire: _Wire) -> ReuseEvent | None:
         """An event of another group or tier. Both name their blocks by hash alone."""
@@ -185,6 +196,17 @@ def _read(payload: bytes) -> Iterable[_Wire | None]:
         return [None]
 
 
+def _runs(wires: Iterable[_Wire | None]) -> Iterator[Sequence[Any]]:
+    """Adjacent removals from one group and tier come together, with no Python run for each. Others come alone."""
+    for form, of_form in groupby(wires, type):
+        if (lane_of := _LANE_OF_REMOVAL.get(form)) is None:
+            yield from zip(of_form)
+            continue
+        for _, of_lane in groupby(of_form, lane_of):
+            while run := list(islice(of_lane, _MAX_RUN)):
+                yield run
+
+
 def _read_event(raw: Raw) -> _Wire | None:
     try:
         return (_decode_map if memoryview(raw)[0] in _MAP_MARKS else _decode_array)(raw)
@@ -194,7 +216,7 @@ def _read_event(raw: Raw) -> _Wire | None:
 
 def _removed(removals: list[list[Any]]) -> list[Removed | None]:
     try:
-        return [Removed(_aliases_of([block_hash for hashes in removals for block_hash in hashes]), len(removals))]
+        return [Removed(_aliases_of(list(chain.from_iterable(removals))), len(removals))]
     except TypeError:
         return [None] if len(removals) == 1 else [event for hashes in removals for event in _removed([hashes])]
 
