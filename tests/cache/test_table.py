@@ -262,3 +262,14 @@ def test_a_negative_limit_holds_nothing():
     table.limit(lane, -1)
     table.touch(lane, u64([1, 2]))
     assert table.size(lane) == 0
+
+
+@pytest.mark.parametrize(("evicted", "exported"), [(0, 8), (2, 6), (4, 4)])
+def test_an_export_in_parts_never_strays_into_entries_that_another_lane_has_taken(evicted, exported):
+    table = BlockTable(8 * BYTES_PER_BLOCK)
+    lane, other = table.open_lane(), table.open_lane()
+    table.store(lane, u64(range(8)), u64(range(8)))
+    parts = table.export(lane, 4)
+    first = next(parts)
+    table.store(other, u64(range(100, 100 + evicted)), u64(range(100, 100 + evicted)))
+    assert np.concatenate([first, *parts])[:, 0].tolist() == list(range(exported))

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from adp_router.engines import zmq_feed
+from adp_router.fleet import feeds, snapshots
 from tests.support.mirrors import matches, outcomes, recorded, recorded_steps, until_matches, until_ranks
 from tests.support.publishers import Publisher, hashes, removed, stored
 from tests.support.routers import ids, running
@@ -240,10 +241,26 @@ async def test_a_snapshot_that_cannot_be_vouched_for_is_not_used(tmp_path, caplo
     assert ("is not used" in caplog.text) == (change in edits)
 
 
+async def test_events_that_come_while_a_snapshot_is_taken_wait_for_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(feeds, "_BLOCKS_A_TURN", 1)
+    long = ids(16 * 5000 + 1)
+    async with Publisher() as rank, following(rank, snapshots={"folder": str(tmp_path)}) as router:
+        await rank.publish(stored(long))
+        await until_ranks(router, "known_blocks", [5000])
+        saving = asyncio.create_task(router.router.owner.pools[0].feeds.save())
+        await asyncio.sleep(0)
+        await rank.publish(removed(long, skip=1))
+        await saving
+        (path,) = tmp_path.iterdir()
+        state, blocks = snapshots.read(path)
+        assert (state.seq, blocks[:, 1].tolist()) == (0, hashes(long))
+        await until_ranks(router, "known_blocks", [1])
+
+
 async def test_a_snapshot_that_cannot_be_written_stops_nothing(tmp_path, caplog):
     (tmp_path / "file").touch()
-    snapshots = {"folder": str(tmp_path / "file" / "folder"), "interval": "20ms"}
-    async with Publisher() as rank, following(rank, snapshots=snapshots) as router:
+    settings = {"folder": str(tmp_path / "file" / "folder"), "interval": "20ms"}
+    async with Publisher() as rank, following(rank, snapshots=settings) as router:
         await rank.publish(stored(HOT))
         await until(lambda: "cannot be written" in caplog.text)
         assert (await router.complete(HOT)).matched == 48

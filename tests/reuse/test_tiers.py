@@ -46,12 +46,13 @@ class TiersMachine(RuleBasedStateMachine):
 
     @rule()
     def rebuild(self):
-        saved = [self.table.export(lane) for lane in self.tiers.lanes]
+        saved = [list(self.table.export(lane, 3)) for lane in self.tiers.lanes]
         self.tiers.close()
         assert self.table.used_bytes == 0 or self.on_gpu
         self.tiers = LowerTiers(self.table, self.gpu)
-        for lane, rows in zip(self.tiers.lanes, saved, strict=True):
-            self.table.restore(lane, rows)
+        for lane, parts in zip(self.tiers.lanes, saved, strict=True):
+            for rows in reversed(parts):
+                self.table.restore(lane, rows)
 
     def plainly_loaded(self, block):
         loaded = [0, 0]

@@ -312,11 +312,12 @@ def resume_block(
     return end
 
 
-@kernel(*_TABLE, types.int64)
-def export(entries: Records, heads: Heads, lanes: Records, lane: int) -> NDArray[np.uint64]:
-    blocks = np.empty((lanes[lane]["size"], 3), np.uint64)
-    at = lanes[lane]["newest"]
-    for block in blocks:
-        block[0], block[1], block[2] = entries[at]["key"], entries[at]["alias"], entries[at]["copies"]
-        at = entries[at]["older"]
-    return blocks
+@kernel(_TABLE[0], types.int64, types.int64, types.uint64[:, ::1])
+def export(entries: Records, tag: int, at: int, rows: NDArray[np.uint64]) -> tuple[int, int]:
+    """Fill rows from entry `at` to older ones. Gives their number, and the entry to go on from."""
+    count = 0
+    while count < len(rows) and at and entries[at]["tag"] == tag:  # another tag: it was evicted, after all older ones
+        row = rows[count]
+        row[0], row[1], row[2] = entries[at]["key"], entries[at]["alias"], entries[at]["copies"]
+        at, count = entries[at]["older"], count + 1
+    return count, at

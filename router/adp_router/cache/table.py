@@ -1,5 +1,7 @@
 """One table of block keys for the whole router, under one memory budget."""
 
+from collections.abc import Iterator
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -90,12 +92,20 @@ class BlockTable:
     def clear(self, lane: int) -> None:
         kernels.clear(self._entries, self._heads, self._lanes, lane)
 
-    def export(self, lane: int) -> NDArray[np.uint64]:
-        """A row for each block, newest first: its key, its alias and its number of copies."""
-        return kernels.export(self._entries, self._heads, self._lanes, lane)
+    def export(self, lane: int, part_blocks: int) -> Iterator[NDArray[np.uint64]]:
+        """A row for each block, newest first and in parts: its key, its alias and its number of copies.
+
+        Between two parts the lane may be cleared or lose blocks to the budget, but must not change otherwise.
+        """
+        tag, at = self._lanes[["tag", "newest"]][lane].item()
+        count = part_blocks
+        while at and count == part_blocks:
+            rows = np.empty((part_blocks, 3), np.uint64)
+            count, at = kernels.export(self._entries, tag, at, rows)
+            yield rows[:count]
 
     def restore(self, lane: int, blocks: NDArray[np.uint64]) -> None:
-        """Add what `export` gave."""
+        """Add rows that `export` gave, as the newest."""
         keys, aliases, copies = blocks.T
         self.store(lane, np.repeat(keys, copies.astype(np.intp)), np.repeat(aliases, copies.astype(np.intp)))
 

@@ -6,8 +6,8 @@ replay socket for the last batch that it saw: the same bytes prove the same engi
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager
 from typing import NamedTuple
 from uuid import uuid4
 
@@ -48,6 +48,8 @@ class ZmqFeed(Feed):
         self.decoder = Decoder()
         self.is_amid_batch = False
         """The mirror holds only part of the batch at `position`."""
+        self._may_take = asyncio.Event()
+        self._may_take.set()
         self._turn_ends_s = 0.0
         self._context = context
         self._replayed: dict[int, int] = {}
@@ -71,6 +73,15 @@ class ZmqFeed(Feed):
             self._socket.disable_monitor()
             self._monitor.close()
             self._socket.close()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """No further batch reaches the mirror meanwhile. It may still be emptied."""
+        self._may_take.clear()
+        try:
+            yield
+        finally:
+            self._may_take.set()
 
     async def run(self) -> None:
         """Must have ended before `close`."""
@@ -131,6 +142,8 @@ class ZmqFeed(Feed):
         return 0 if self.position is None else self.position.seq + 1
 
     async def _take(self, seq: int, payload: bytes, digest: int) -> None:
+        while not self._may_take.is_set():
+            await self._may_take.wait()
         if seq != self._next_seq:
             self.lose()
         elif seq == 0:

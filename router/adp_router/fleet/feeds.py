@@ -27,7 +27,7 @@ from adp_router.telemetry.tasks import Tasks
 
 _log = logging.getLogger(__name__)
 
-_RESTORE_BLOCKS = 5_000  # at a time, so that the loop turns
+_BLOCKS_A_TURN = 5_000  # saved or restored in one turn of the loop
 
 
 class Feeds:
@@ -160,9 +160,15 @@ class Feeds:
         if mirror.is_hybrid:  # restored without their states, its blocks would all look usable
             return
         state = snapshots.State(mirror.model, mirror.block_size, mirror.partial, *position, feed.decoder.group)
-        snapshot = snapshots.Snapshot(state, self._fleet.table.export(mirror.lane))
+        epoch, parts = mirror.epoch, []
+        with feed.paused():
+            for part in self._fleet.table.export(mirror.lane, _BLOCKS_A_TURN):
+                parts.append(part)
+                await asyncio.sleep(0)
+        if rank.index == GONE or rank.mirror is not mirror or mirror.epoch != epoch:
+            return
         try:
-            await asyncio.to_thread(snapshots.write, path, snapshot)
+            await asyncio.to_thread(snapshots.write, path, state, parts)
         except OSError as error:
             _log.warning("The snapshot %s cannot be written: %s.", path, error.strerror)
         self._saved[rank] = position
@@ -182,10 +188,10 @@ class Feeds:
         snapshot = await asyncio.to_thread(snapshots.read, snapshots.path_of(self._folder, self._fleet.name, rank.id))
         if snapshot is None or snapshot.state.model != mirror.model:
             return
-        for end in range(len(snapshot.blocks), 0, -_RESTORE_BLOCKS):
+        for end in range(len(snapshot.blocks), 0, -_BLOCKS_A_TURN):
             if rank.mirror is not mirror:
                 return
-            self._fleet.table.restore(mirror.lane, snapshot.blocks[max(end - _RESTORE_BLOCKS, 0) : end])
+            self._fleet.table.restore(mirror.lane, snapshot.blocks[max(end - _BLOCKS_A_TURN, 0) : end])
             await asyncio.sleep(0)
         state = snapshot.state
         mirror.block_size, mirror.partial = state.block_size, state.partial

@@ -5,6 +5,7 @@ It has no tokens and no salts.
 """
 
 import logging
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, NamedTuple
 from urllib.parse import quote
@@ -12,7 +13,7 @@ from urllib.parse import quote
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
-from xxhash import xxh3_64_hexdigest
+from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from adp_router.cache.keys import HASH_NAME
 
@@ -51,21 +52,25 @@ def path_of(folder: Path, pool: str, rank_id: str) -> Path:
     return folder / f"{quote(rank_id, safe='')}-{xxh3_64_hexdigest(pool.encode())}.mirror"
 
 
-def write(path: Path, snapshot: Snapshot) -> None:
+def write(path: Path, state: State, parts: Iterable[NDArray[np.uint64]]) -> None:
     """Blocks, and raises `OSError`. A reader finds the old file or the new one, whole."""
-    body = snapshot.blocks.astype("<u8").tobytes()
-    header = _Header(_FORMAT, _VERSION, HASH_NAME, xxh3_64_hexdigest(body), snapshot.state)
+    checksum, pieces = xxh3_64(), [part.astype("<u8").tobytes() for part in parts]  # one large copy would hold the GIL
+    for piece in pieces:
+        checksum.update(piece)
+    header = _Header(_FORMAT, _VERSION, HASH_NAME, checksum.hexdigest(), state)
     draft = path.with_suffix(".draft")
     path.parent.mkdir(parents=True, exist_ok=True)
     draft.touch(mode=0o600)
-    draft.write_bytes(msgspec.json.encode(header) + b"\n" + body)
+    with draft.open("wb") as file:
+        file.writelines([msgspec.json.encode(header), b"\n", *pieces])
     draft.replace(path)
 
 
 def read(path: Path) -> Snapshot | None:
     """Blocks. A snapshot only saves relearning, so one that cannot be used is reported and passed over."""
     try:
-        line, _, body = path.read_bytes().partition(b"\n")
+        with path.open("rb") as file:
+            line, body = file.readline(), file.read()
         header = msgspec.json.decode(line, type=_Header)
         if (header.format, header.version, header.hash) != (_FORMAT, _VERSION, HASH_NAME):
             raise ValueError("it is in a format that this release does not know")
