@@ -82,7 +82,8 @@ groups:
         annotations:
           summary: "Request bodies nearly fill limits.buffered_bodies on {{ $labels.instance }}."
       - alert: AdpReloadRefused
-        expr: increase(adp_reloads_total{outcome="refused"}[15m]) > 0
+        expr: adp_reload_refused == 1
+        for: 1m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} refused a new configuration, and runs the old one. Its log says why."

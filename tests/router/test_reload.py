@@ -136,6 +136,9 @@ async def test_files_are_followed_through_a_swap_of_links_and_a_bad_one_is_refus
 
         await until(have_come)
         await until(router.is_healthy)
+        warnings = (await router.admin("/page/data")).json["warnings"]
+        shown = await router.metric("adp_reload_refused"), any("was refused" in text for text in warnings)
+        assert shown == (outcome == "refused",) * 2
 
     async with Stub() as engine, running(engine.url) as router:
         publish("1", "a", "preset: default")

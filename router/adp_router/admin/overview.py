@@ -22,6 +22,8 @@ def overview(owner: Owner) -> dict[str, Any]:
     ]
     if owner.table.evicted_blocks and owner.table.used_bytes > _NEARLY_FULL * owner.config.limits.mirror_memory:
         warnings.append("The router's memory for blocks is full, so it forgets some; raise limits.mirror_memory.")
+    if owner.ledger.last_reload_was_refused:
+        warnings.append("The changed configuration was refused, so the router runs on the old one. Its log says why.")
     return {
         "pools": pools,
         "warnings": warnings,

@@ -95,6 +95,8 @@ class Gauges(Collector):
         for name, part in memory_parts(self._owner).items():
             yield GaugeMetricFamily(f"adp_{name}_bytes", f"Memory that {part.holds} take.", part.used_bytes)
             yield GaugeMetricFamily(f"adp_{name}_budget_bytes", f"The most that {part.holds} may take.", part.max_bytes)
+        refused = self._owner.ledger.last_reload_was_refused
+        yield GaugeMetricFamily("adp_reload_refused", "1 while the last changed configuration is refused.", refused)
         evicted = self._owner.table.evicted_blocks
         yield CounterMetricFamily("adp_mirror_evicted_blocks", "Blocks lost to the budget.", evicted)
         log = self._owner.ledger.request_log

@@ -39,10 +39,10 @@ class Reloader:
             await self._take(await asyncio.to_thread(Document.read, self._path))
         except ConfigError as error:
             _log.error("The new configuration is refused, and the old one stays. %s", error)
-            self._router.metrics.reloads("refused").inc()
+            self._router.owner.ledger.reloaded(was_refused=True)
         else:
             _log.info("The configuration is reloaded.")
-            self._router.metrics.reloads("applied").inc()
+            self._router.owner.ledger.reloaded(was_refused=False)
 
     async def _take(self, document: Document) -> None:
         try:

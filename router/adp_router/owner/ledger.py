@@ -31,6 +31,7 @@ class Ledger:
         self.metrics = metrics
         self.request_log = request_log
         self.logs_requests = True
+        self.last_reload_was_refused = False
         self.decisions = Decisions()
         self.history = History()
         self.workers: dict[int, WorkerMemory] = {}
@@ -44,6 +45,10 @@ class Ledger:
     def worker_reported(self, number: int, lag_s: float, token_cache_bytes: int, buffered_bytes: int) -> None:
         self.metrics.loop_lag(f"worker-{number}").observe(lag_s)
         self.workers[number] = WorkerMemory(token_cache_bytes, buffered_bytes)
+
+    def reloaded(self, *, was_refused: bool) -> None:
+        self.metrics.reloads("refused" if was_refused else "applied").inc()
+        self.last_reload_was_refused = was_refused
 
     def prune(self, pools: Sequence[Pool]) -> None:
         """Drop the series of what is gone, as endpoints may come and go for ever."""
