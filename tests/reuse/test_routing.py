@@ -87,6 +87,18 @@ async def test_a_short_match_with_a_state_is_chosen_over_a_long_one_without():
     assert [rank["branch_tokens"] for rank in decision["ranks"]] == [8192, 0]
 
 
+async def test_a_pool_counts_popularity_in_full_again_when_its_hybrid_ranks_are_replaced():
+    async with mirrored() as (router, a, _), Stub() as plain:
+        popularity = router.router.owner.pools[0].dispatcher._popularity
+        await a.publish(attention(PROMPT[:64]), states(32))
+        await shows(router, "matched_tokens", [32, 0])
+        await router.complete(PROMPT)
+        assert popularity.is_hybrid
+        await router.router.reload(load(configuration(plain.url, pool={"model": "emulated"})))
+        assert (await router.complete(PROMPT)).status == 200
+        assert not popularity.is_hybrid
+
+
 async def test_a_window_counts_until_one_of_its_own_blocks_goes():
     window = {"group_idx": 1, "kv_cache_spec_kind": "sliding_window", "kv_cache_spec_sliding_window": 128}
     async with mirrored() as (router, a, b):

@@ -58,9 +58,7 @@ class ExplanationRoutes:
             job.report = (await pool.prober.probe(job.prompt, pool.dispatcher.shortlist(job)))[1]
         if not pool.fleet.ranks:
             raise RefusedError(503, "no_healthy_rank", "The pool has no ranks.")
-        verdict, report = pool.dispatcher.explain(job, job.arrived_s), job.report
-        if report is not None and report.layout != pool.fleet.layout:  # ranks came or went since the answer
-            report = None
+        verdict, report = pool.dispatcher.explain(job, job.arrived_s), pool.dispatcher.report_for(job)
         probe = (None, None, None) if report is None else (report.blind, job.shortlist, 0.0)
         attempt = Attempt(verdict, reason_for(verdict, job), read_inputs(pool), time.monotonic(), *probe)
         decision = Decision(None, ask.pool, ask.tenant, time.time(), [attempt], prompt_tokens=job.prompt.length)

@@ -113,7 +113,7 @@ class Dispatcher:
         """Choose ranks for admitted jobs and charge them, in one step. Gives those that now hold a lease."""
         blind, matches, requests = None, [], []
         for job in jobs:
-            job.report = report = self._report(job)
+            job.report = report = self.report_for(job)
             matches.append(found := match(self.fleet, job.prompt, report))
             requests.append(self._assess(job, found, is_first=job.popularity is None))
             blind = blind if report is None or report.blind is None else report.blind
@@ -141,7 +141,7 @@ class Dispatcher:
 
     def explain(self, job: Job, now_s: float) -> Verdict:
         """Where the job would go now. It need not be enqueued, and nothing changes."""
-        report = self._report(job)
+        report = self.report_for(job)
         request = self._assess(job, match(self.fleet, job.prompt, report), is_first=False)
         blind = None if report is None else report.blind
         try:
@@ -149,10 +149,14 @@ class Dispatcher:
         except Exception:  # noqa: BLE001 - as in `bind`
             return self._by_load.preview(request, self._ranks(blind), now_s, self._rng)
 
+    def report_for(self, job: Job) -> ProbeReport | None:
+        """What the probes said, unless ranks have come or gone since."""
+        return job.report if job.report is not None and job.report.layout == self._layout else None
+
     def surely_matched(self, job: Job) -> int:
         """What a leased job will find cached on whichever rank its endpoint picks."""
         assert job.lease is not None
-        matched = match(self.fleet, job.prompt, self._report(job)).matched
+        matched = match(self.fleet, job.prompt, self.report_for(job)).matched
         return min(int(matched[rank.index]) for rank in job.lease.rank.endpoint.ranks)
 
     def first_token(self, job: Job, now_s: float) -> None:
@@ -221,18 +225,15 @@ class Dispatcher:
         self._holds.pop(job, None)
         self._unqueued.pop(job, None)
 
-    def _report(self, job: Job) -> ProbeReport | None:
-        return job.report if job.report is not None and job.report.layout == self._layout else None
-
     def _assess(self, job: Job, found: Match, *, is_first: bool) -> Request:
         fleet, prompt, scored = self.fleet, job.prompt, found.expected
-        if (report := self._report(job)) is not None and report.blind is not None:
+        if (report := self.report_for(job)) is not None and report.blind is not None:
             scored = np.where(report.blind & (self._owed >= _MAX_SHARE_OWED), scored.max(), scored)
         request = self._request(job, found.matched, scored)
         if found.reuse is not None:
             credit(request, found.reuse, fleet, self.pace)
             if found.reuse[BRANCH].any():
-                self._popularity.note_hybrid()
+                self._popularity.is_hybrid = True
         best = int(scored.argmax())
         keys, blocks = prompt.keys(fleet.grain, fleet.key_model(prompt.scope)), scored.item(best) // fleet.grain
         key = keys.item(blocks - 1) if 0 < blocks <= len(keys) else None
@@ -282,7 +283,7 @@ class Dispatcher:
     def _preferred(self, job: Job) -> BoolArray | None:
         """Of the allowed ranks, those that were probed and those not in slow start, as long as one of them is up."""
         allowed, resting, fleet = self._allowed(job), self.resting(), self.fleet
-        wishes = [] if job.shortlist is None or self._report(job) is None else [job.shortlist]
+        wishes = [] if job.shortlist is None or self.report_for(job) is None else [job.shortlist]
         if resting:
             wishes.append(np.array([rank.endpoint not in resting for rank in fleet.ranks]))
         for wish in wishes:
@@ -317,6 +318,7 @@ class Dispatcher:
         if is_new_layout:
             self._layout = fleet.layout
             self._owed = np.zeros(len(fleet.ranks))
+            self._popularity.is_hybrid = False  # the new ranks may run another model
             self._shortlist = Shortlist(fleet)
             self._forecast.lay_out()
             self._leases.charge_again()

@@ -16,15 +16,12 @@ class Popularity:
         self._young: dict[int, tuple[float, int]] = {}
         self._old: dict[int, tuple[float, int]] = {}
         self._requests = 0
-        self._weight = 1.0
+        self.is_hybrid = False
+        """A copy then takes two prefills, as only the second leaves a state at the fork, and it pushes out another."""
 
     def of(self, key: int, *, is_stored: bool) -> float:
         """A small burst on a prefix that is still being prefilled earns it no copies."""
-        return max(self._uses(key) - (0 if is_stored else _BURST), 0.0) * self._weight
-
-    def note_hybrid(self) -> None:
-        """A copy then takes two prefills, as only the second leaves a state at the fork, and it pushes out another."""
-        self._weight = _HYBRID_WEIGHT
+        return max(self._uses(key) - (0 if is_stored else _BURST), 0.0) * (_HYBRID_WEIGHT if self.is_hybrid else 1.0)
 
     def count(self, key: int | None) -> None:
         """Note a request, whose match ends at `key`, if it has one."""
