@@ -1,0 +1,176 @@
+"""Each alert fires for its fault and no other, and the dashboard's queries find data."""
+
+import json
+import math
+from itertools import count
+
+import pytest
+from aiohttp import web
+
+from adp_router.sim.emulator import Emulator
+from tests.monitoring.promtool import MONITORING, Scrapes
+from tests.support.hops import hop, without
+from tests.support.mirrors import outcomes, until_ranks
+from tests.support.publishers import Publisher, stored
+from tests.support.routers import ids, running
+from tests.support.stubs import Stub
+from tests.support.waiting import until
+
+pytestmark = pytest.mark.monitoring
+
+STREAM = {"max_tokens": 4, "stream": True, "stream_options": {"include_usage": True}}
+EMPTY_WHILE_WELL = {
+    "Requests that did not complete",
+    "Probe failures and fallbacks",
+    "KV events that were not simply applied",
+    "Retries and ejections",
+}
+_starts = count()
+
+
+def chatting(router, **fields):
+    async def each_minute():
+        prompt = ids(120, next(_starts))
+        for _ in range(2):
+            await router.complete(prompt, **fields)
+
+    return each_minute
+
+
+async def assert_firing(scrapes, *names):
+    """The loop's lag depends on the machine, so it counts only where it is expected."""
+    others = "" if "AdpLoopLags" in names else ', alertname!="AdpLoopLags"'
+    firing = f'group by (alertname) (ALERTS{{alertstate="firing"{others}}})'
+    await scrapes.assert_that({firing: [f'{{alertname="{name}"}}' for name in names]})
+
+
+def dashboard_queries():
+    for panel in json.loads((MONITORING / "dashboard.json").read_text())["panels"]:
+        for target in panel.get("targets", ()):
+            query = target["expr"].replace("$job", ".*").replace("$pool", ".*").replace("$__rate_interval", "4m")
+            yield panel["title"], query
+
+
+async def test_a_sound_router_fills_the_dashboard_and_raises_no_alert(tmp_path):
+    async with Emulator(ranks=2, speed=math.inf) as engine:
+        async with running({"url": engine.url, "cache": {"source": "probe"}}) as router:
+            await until(lambda: router.router.owner.ledger.workers)
+            scrapes = Scrapes(router, tmp_path)
+            await scrapes.take(45, chatting(router, **STREAM))
+            router.router.metrics.loop_lag("owner").observe(0)  # its own timer may not come round in these "minutes"
+            await scrapes.take(1, chatting(router, **STREAM))
+    await assert_firing(scrapes)
+    has_a_number = {
+        f"group(({query}) >= 0)": [] if title in EMPTY_WHILE_WELL else ["{}"] for title, query in dashboard_queries()
+    }
+    await scrapes.assert_that(has_a_number)
+
+
+async def test_engines_that_go_down(tmp_path):
+    async with Stub() as a, Stub() as b, running(a.url, b.url) as router:
+        scrapes = Scrapes(router, tmp_path)
+        await a.close()
+        await until_ranks(router, "healthy", [False, True])
+        await scrapes.take(12, chatting(router))
+        await assert_firing(scrapes, "AdpRanksDown")
+        await b.close()
+        await until_ranks(router, "healthy", [False, False])
+        await scrapes.take(8, chatting(router))
+        await assert_firing(scrapes, "AdpRanksDown", "AdpPoolDown", "AdpRequestsFail")
+
+
+@pytest.mark.parametrize(("status", "alerts"), [(400, []), (500, ["AdpRequestsFail"])])
+async def test_only_the_engines_own_errors_are_failures(tmp_path, status, alerts):
+    async def refuse(request):
+        return web.json_response({"error": "no"}, status=status)
+
+    async with Stub(refuse) as engine, running(engine.url) as router:
+        scrapes = Scrapes(router, tmp_path)
+        await scrapes.take(12, chatting(router))
+    await assert_firing(scrapes, *alerts)
+
+
+async def test_a_probe_that_answers_nonsense(tmp_path):
+    async with Stub(routes={"/v1/probe": {"ranks": 3}}) as engine:
+        async with running({"url": engine.url, "cache": {"source": "probe"}}) as router:
+            scrapes = Scrapes(router, tmp_path)
+            await scrapes.take(13, chatting(router))
+    await assert_firing(scrapes, "AdpProbesFail")
+
+
+async def test_prompts_that_cannot_be_read(tmp_path):
+    async with Stub() as engine, running(engine.url) as router:
+        scrapes = Scrapes(router, tmp_path)
+        await scrapes.take(13, lambda: router.complete({"of": "another kind"}))
+    await assert_firing(scrapes, "AdpFallbacks")
+
+
+async def test_predictions_that_are_wrong(tmp_path):
+    async with Emulator(ranks=2, speed=math.inf) as engine, hop(engine.url, body=without("cache_salt")) as faulty:
+        async with running({"url": faulty.url, "cache": {"url": engine.url}}) as router:
+            scrapes = Scrapes(router, tmp_path)
+            await scrapes.take(30, lambda: router.complete(ids(120), cache_salt=f"salt-{next(_starts)}"))
+    await assert_firing(scrapes, "AdpPredictionsDrift")
+
+
+async def test_events_that_keep_being_lost(tmp_path):
+    async with Stub() as engine, Publisher(replay=False) as rank:
+        async with running({"url": engine.url, "cache": rank.cache}) as router:
+            await rank.subscribed()
+            scrapes = Scrapes(router, tmp_path)
+            await rank.publish(stored(ids(17)))
+            await until(lambda: outcomes(router, "applied"))
+
+            async def lose_one():
+                gaps = await outcomes(router, "gap")
+                await rank.publish(stored(ids(17, next(_starts))), lost=True)
+                await rank.publish(stored(ids(17, next(_starts))))
+
+                async def is_noticed():
+                    return await outcomes(router, "gap") > gaps
+
+                await until(is_noticed)
+
+            await scrapes.take(2)
+            await scrapes.take(1, lose_one)
+            await assert_firing(scrapes)
+            await scrapes.take(3, lose_one)
+    await assert_firing(scrapes, "AdpEventGaps")
+
+
+async def test_a_mirror_that_is_too_small(tmp_path):
+    async with Stub() as engine, running(engine.url, limits={"mirror_memory": "1KiB"}) as router:
+        scrapes = Scrapes(router, tmp_path)
+        await scrapes.take(45, chatting(router))
+    await assert_firing(scrapes, "AdpMirrorFull")
+
+
+def lag(router):
+    for _ in range(1000):
+        router.metrics.loop_lag("owner").observe(0.2)
+
+
+def ignore_pin(router):
+    (pool,) = router.owner.pools
+    pool.audit._ignoring_pin.update(pool.fleet.endpoints)
+
+
+@pytest.mark.parametrize(
+    ("alert", "provoke"),
+    [
+        ("AdpLoopLags", lag),
+        ("AdpRequestsWait", lambda router: router.metrics.hold("default").observe(8)),
+        ("AdpBuffersFull", lambda router: router.owner.ledger.worker_reported(9, 0, 0, 2**30)),
+        ("AdpReloadRefused", lambda router: router.owner.ledger.reloaded(was_refused=True)),
+        ("AdpPinIgnored", ignore_pin),
+    ],
+)
+async def test_troubles_that_the_router_is_told_of(tmp_path, alert, provoke):
+    async with Stub() as engine, running(engine.url) as router:
+
+        async def each_minute():
+            provoke(router.router)
+
+        scrapes = Scrapes(router, tmp_path)
+        await scrapes.take(20, each_minute)
+    await assert_firing(scrapes, alert)
