@@ -9,7 +9,8 @@ from typing import cast
 import httptools
 
 from .calls import BenchError, Call
-from .stubs import HOST, Stubs
+from .ports import HOST
+from .stubs import Stubs
 from .traffic import Request
 
 _TIMEOUT_S = 60.0

@@ -17,8 +17,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from .calls import BenchError
 from .load import send_all
+from .ports import HOST
 from .routers import ROUTERS, WITH_SIDECAR, Program
-from .stubs import HOST, Holdings, Stubs
+from .stubs import Holdings, Stubs
 from .traffic import Request
 
 _CORES = sorted(os.sched_getaffinity(0))

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import orjson
 
 from .calls import BenchError
-from .stubs import HOST, Stubs, free_ports
+from .ports import HOST, free_ports
+from .stubs import Stubs
 from .traffic import MODEL, TOKENIZER
 
 OURS, WITH_SIDECAR = "adp-router", "front+sidecar"

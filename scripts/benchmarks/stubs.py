@@ -1,7 +1,6 @@
 """Endpoints that answer at once, remember which chats they hold, and tell of that by probe and by KV events."""
 
 import asyncio
-import socket
 from contextlib import AsyncExitStack
 from functools import partial
 from itertools import count
@@ -19,9 +18,8 @@ from adp_router.probe import frames
 from adp_router.probe.stream_server import ServedStream
 
 from .calls import Call, json_reply
+from .ports import HOST
 from .traffic import BLOCK_SIZE, MARK, MODEL, Chat, Request
-
-HOST = "127.0.0.1"
 
 _PAGES = {
     b"/health": b"{}",
@@ -30,14 +28,6 @@ _PAGES = {
 
 Holdings = dict[tuple[int, int], set[int]]
 """For an endpoint and the first key of a chat, the ranks that hold the chat."""
-
-
-def free_ports(number: int) -> list[int]:
-    sockets = [socket.create_server((HOST, 0)) for _ in range(number)]
-    ports = [one.getsockname()[1] for one in sockets]
-    for one in sockets:
-        one.close()
-    return ports
 
 
 def stored_event(aliases: Keys, parent: int | None, tokens: Tokens) -> bytes:

@@ -12,7 +12,7 @@ import httptools
 import orjson
 
 from ..calls import json_reply
-from ..stubs import HOST
+from ..ports import HOST
 from .stage import Findings, Router, Stage, listed
 
 _STREAMS = 5_000

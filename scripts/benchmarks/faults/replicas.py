@@ -8,7 +8,7 @@ from typing import Any
 import zmq
 import zmq.asyncio
 
-from ..stubs import HOST, free_ports
+from ..ports import HOST, free_ports
 from .stage import Command, Router, Stage
 
 HEALTH = {"interval": "250ms", "timeout": "1s", "eject_for": "1s", "slow_start": "2s"}

@@ -16,7 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from adp_router.fleet.ranks import LOAD_NAMES
 
-from ..stubs import HOST, free_ports
+from ..ports import HOST, free_ports
 
 Findings = list[tuple[str, bool]]
 """Lines of a report, each with whether it is as it should be."""
