@@ -158,6 +158,21 @@ async def test_files_are_followed_through_a_swap_of_links_and_a_bad_one_is_refus
             await await_reloads("applied", 3)
 
 
+async def test_a_reload_that_fails_in_an_unforeseen_way_does_not_end_reloading(tmp_path, monkeypatch):
+    async def fail(config):
+        raise ZeroDivisionError
+
+    async with Stub() as engine, running(engine.url) as router:
+        (path := tmp_path / "router.yaml").write_text(json.dumps(configuration(engine.url)))
+        async with watching(router, path) as reloader:
+            monkeypatch.setattr(router.router, "reload", fail)
+            reloader.asked.set()
+            await until(lambda: router.metric("adp_reload_refused"))
+            monkeypatch.undo()
+            reloader.asked.set()
+            await until(lambda: router.metric("adp_reloads_total", outcome="applied"))
+
+
 @pytest.mark.parametrize(("endpoint", "pool"), [({"ranks": 1}, {}), ({}, {"model": "emulated"})])
 async def test_a_request_waits_for_the_first_check_of_an_endpoint_that_was_replaced(endpoint, pool):
     answer = asyncio.Event()

@@ -40,6 +40,9 @@ class Reloader:
         except ConfigError as error:
             _log.error("The new configuration is refused, and the old one stays. %s", error)
             self._router.owner.ledger.reloaded(was_refused=True)
+        except Exception:  # noqa: BLE001 - the next file must still be read
+            _log.exception("The new configuration could not be taken on, and the old one stays.")
+            self._router.owner.ledger.reloaded(was_refused=True)
         else:
             _log.info("The configuration is reloaded.")
             self._router.owner.ledger.reloaded(was_refused=False)

@@ -109,7 +109,7 @@ class Discovery:
 
     def start(self) -> None:
         self._has_started = True
-        self._tasks.start(self._announce())
+        self._tasks.keep(self._announce)
         self._start_searches()
 
     async def close(self) -> None:
@@ -134,7 +134,7 @@ class Discovery:
 
     def _start_searches(self) -> None:
         for search in self._searches.values():
-            search.task = self._tasks.start(search.run())
+            search.task = self._tasks.keep(search.run)
 
     async def _announce(self) -> None:
         while True:

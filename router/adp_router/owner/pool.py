@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from pathlib import Path
 from random import Random
@@ -97,10 +98,10 @@ class Pool:
         self._discovery.start()
         if self._is_looking:
             self._tasks.start(self._await_first_look())
-        self._tasks.start(self.queue.run())
-        self._tasks.start(self._tick())
+        self._tasks.keep(self.queue.run)
+        self._tasks.keep(self._tick)
         if self._settings.snapshots is not None:
-            self._tasks.start(self._save_snapshots(self._settings.snapshots.interval))
+            self._tasks.keep(partial(self._save_snapshots, self._settings.snapshots.interval))
         self._watch_endpoints()
 
     async def close(self) -> None:
@@ -158,7 +159,7 @@ class Pool:
     def _watch_endpoints(self) -> None:
         for endpoint, monitor in self._monitor_of.items():
             if endpoint not in self._watching:
-                self._watching[endpoint] = [*map(self._tasks.start, (monitor.watch_health(), monitor.watch_load()))]
+                self._watching[endpoint] = [*map(self._tasks.keep, (monitor.watch_health, monitor.watch_load))]
 
     async def _await_first_look(self) -> None:
         """The pool is not ready before this, or its first requests would all go to the endpoint that answered first."""

@@ -263,7 +263,7 @@ class Prober:
             self._tasks.start(self._retire(target))
         for target in self.targets:
             if target not in self._keepers:
-                self._keepers[target] = self._tasks.start(target.keep_stream())
+                self._keepers[target] = self._tasks.keep(target.keep_stream)
 
     async def _retire(self, target: Target) -> None:
         for ticket in list(self._open):

@@ -13,6 +13,10 @@ class TokenizerError(Exception):
     """A tokenizer or template cannot be loaded. The text is for an operator: the problem, then the fix."""
 
 
+class TemplateError(TokenizerError):
+    """It is the template that cannot be loaded."""
+
+
 class ModelFiles:
     """The small files of a model. `source` is a folder, or a hub name with an optional `@revision`."""
 
@@ -106,11 +110,11 @@ class ModelFiles:
         return document
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, failure: type[TokenizerError] = TokenizerError) -> str:
     try:
         return path.read_text(encoding="utf-8")
     except (OSError, ValueError) as error:
-        raise TokenizerError(f"cannot read {path} ({_first_line(error)}); name a readable UTF-8 file") from error
+        raise failure(f"cannot read {path} ({_first_line(error)}); name a readable UTF-8 file") from error
 
 
 def _drop_digit_splitting(tokenizer: Tokenizer) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,12 +17,12 @@ from adp_router.prompts.bodies import Json
 from adp_router.prompts.dialects import DIALECTS, Dialect
 from adp_router.prompts.drafts import BYTES_PER_TOKEN, Draft, draft, prompt_field, to_tokens
 from adp_router.prompts.encoder import Encoder
-from adp_router.prompts.files import ModelFiles, TokenizerError, read_text
+from adp_router.prompts.files import ModelFiles, TemplateError, TokenizerError, read_text
 from adp_router.prompts.template import Templates
 from adp_router.prompts.threads import BusyError, Threads
 from adp_router.prompts.token_cache import TokenCache
 
-__all__ = ["FALLBACKS", "PromptReader", "Reading", "Remote", "TokenizerError"]
+__all__ = ["FALLBACKS", "PromptReader", "Reading", "Remote", "TokenizerError", "key_at_fault", "try_local_files"]
 
 Remote = Callable[[Api, dict[str, Any]], Awaitable[Sequence[int]]]
 FALLBACKS = ("unreadable", "tokenize_timeout", "tokenize_busy", "tokenize_failed", "no_template")
@@ -80,7 +81,7 @@ class PromptReader:
             return cls(dialect, threads, remote=remote)
         set_max_threads(1)  # requests are the unit of parallelism; the library's own pool only adds CPU time
         files = ModelFiles(pool.tokenizer)
-        sources = {"default": read_text(Path(pool.chat_template))} if pool.chat_template else files.templates()
+        sources = _own_template(pool) or files.templates()
         templates = None
         if "default" in sources:
             templates = Templates(sources, {**files.special_tokens(), **pool.chat_template_kwargs})
@@ -168,3 +169,20 @@ def _is_light(body: Json, body_bytes: int) -> bool:
         case _:
             return False
     return body_bytes - text_chars <= _MAX_INLINE_STRUCTURE_BYTES
+
+
+def try_local_files(pool: PoolConfig) -> None:
+    """Load as much of the pool's tokenizer and template as needs no download. Raises `TokenizerError`."""
+    if pool.tokenizer is not None and Path(pool.tokenizer).is_absolute():
+        with closing(Threads(1)) as threads:
+            PromptReader.load(pool, TokenCache(0), threads)
+    elif sources := _own_template(pool):
+        Templates(sources, pool.chat_template_kwargs)
+
+
+def key_at_fault(pool: PoolConfig, error: TokenizerError) -> str:
+    return "chat_template" if pool.chat_template and isinstance(error, TemplateError) else "tokenizer"
+
+
+def _own_template(pool: PoolConfig) -> dict[str, str]:
+    return {"default": read_text(Path(pool.chat_template), TemplateError)} if pool.chat_template else {}

@@ -9,7 +9,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from adp_router.prompts.bodies import Json, UnreadableError
 from adp_router.prompts.content_form import loops_over_content, suggests_parts
-from adp_router.prompts.files import TokenizerError
+from adp_router.prompts.files import TemplateError
 from adp_router.prompts.sandbox import Sandbox
 
 _END_OF_FINAL = "ADP_END_OF_FINAL_MESSAGE"
@@ -25,12 +25,15 @@ class Template:
         try:
             tree = _SANDBOX.parse(source)
             self._compiled = _SANDBOX.from_string(source)
+            self.loops_over_content = loops_over_content(tree)
+            self.takes_parts_in_sglang = suggests_parts(source, tree)
         except TemplateSyntaxError as error:
-            problem = f"the chat template is not valid at line {error.lineno} ({error.message})"
-            raise TokenizerError(f"{problem}; set the pool's chat_template to the one that the engine uses") from error
+            raise _invalid(f"is not valid at line {error.lineno} ({error.message})") from error
+        except SyntaxError as error:  # Jinja leaves some mistakes for Python's compiler to find
+            raise _invalid(f"is not valid ({error.msg})") from error
+        except (RecursionError, MemoryError) as error:
+            raise _invalid("is nested too deeply") from error
         self.source = source
-        self.loops_over_content = loops_over_content(tree)
-        self.takes_parts_in_sglang = suggests_parts(source, tree)
         self.knows_developer = '"developer"' in source or "'developer'" in source
         unset = {"tools": None, "documents": None, "add_generation_prompt": False}
         self._variables = {**_SANDBOX.globals, **unset, **variables}
@@ -81,6 +84,10 @@ class Templates:
 
     def pick(self, tools: object) -> Template:
         return self.default if tools is None else self.for_tools
+
+
+def _invalid(problem: str) -> TemplateError:
+    return TemplateError(f"the chat template {problem}; set the pool's chat_template to the one that the engine uses")
 
 
 def _wants_system_first(source: str) -> bool:

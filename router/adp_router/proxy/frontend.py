@@ -13,7 +13,7 @@ from adp_policies.settings import Location
 from adp_router.config.schema import Config, PoolConfig
 from adp_router.config.tls import EndpointTls, ListenerTls, TlsError
 from adp_router.owner.messages import OwnerLink, Vitals
-from adp_router.prompts.reader import PromptReader, TokenizerError
+from adp_router.prompts.reader import PromptReader, TokenizerError, key_at_fault
 from adp_router.prompts.threads import Threads
 from adp_router.prompts.token_cache import TokenCache
 from adp_router.proxy.http import HttpServer
@@ -101,7 +101,7 @@ class Frontend:
     async def serve(self, listener: socket.socket) -> None:
         assert self._http is not None
         await self._http.start(listener)
-        self._tasks.start(self.relay.run())
+        self._tasks.keep(self.relay.run)
         self._tasks.start(watch_lag(self._report))
 
     async def drain(self) -> int:
@@ -135,7 +135,7 @@ class Frontend:
         try:
             reader = await asyncio.to_thread(PromptReader.load, pool, self.token_cache, self.threads, remote)
         except TokenizerError as error:
-            raise SetupError(str(error), ("pools", at, "tokenizer")) from None
+            raise SetupError(str(error), ("pools", at, key_at_fault(pool, error))) from None
         if pool.tokenizer is None:
             message = "Pool %s has no tokenizer, so text is matched by its bytes against what this router sent."
             _log.warning(message, pool.name)

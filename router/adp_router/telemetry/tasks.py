@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 _log = logging.getLogger(__name__)
+
+_RESTART_S = 1.0
 
 
 class Tasks:
@@ -21,6 +23,10 @@ class Tasks:
         task.add_done_callback(self._end)
         return task
 
+    def keep(self, loop: Callable[[], Coroutine[Any, Any, None]]) -> asyncio.Task[None]:
+        """For a loop that the router cannot do without: if it fails, it is started again."""
+        return self.start(_again_after_failure(loop))
+
     async def close(self) -> None:
         for task in self._running:
             task.cancel()
@@ -31,3 +37,12 @@ class Tasks:
         self._running.discard(task)
         if not task.cancelled() and task.exception() is not None:
             _log.error("A background task failed.", exc_info=task.exception())
+
+
+async def _again_after_failure(loop: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    while True:
+        try:
+            return await loop()
+        except Exception:  # noqa: BLE001 - whatever it was, the router is worse off without the loop
+            _log.exception("A background task failed, and is started again.")
+        await asyncio.sleep(_RESTART_S)

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from adp_router.cli import settings
+from adp_router.config.document import Document
 from adp_router.config.schema import UNSALTED_ENGINES, Config
 from adp_router.config.tenants import TenantsConfig
 
@@ -16,13 +17,25 @@ def check(config: Annotated[Path, typer.Argument(help="The configuration file.")
 
     Example: adp-router check router.yaml
     """
-    _, loaded = settings.from_file(config)
+    document, loaded = settings.from_file(config)
+    _try_files(document, loaded)
     entries = [entry for pool in loaded.pools for entry in pool.endpoints]
     searches = sum(entry.discover is not None for entry in entries)
     more = f", and what {searches} search(es) will discover" if searches else ""
     print(f"The configuration is valid: {len(loaded.pools)} pool(s), {len(entries) - searches} endpoint(s){more}.")
     for note in _notes(loaded):
         print(f"note: {note}")
+
+
+def _try_files(document: Document, config: Config) -> None:
+    for at, pool in enumerate(config.pools):
+        if pool.chat_template or Path(pool.tokenizer or "").is_absolute():
+            from adp_router.prompts.reader import TokenizerError, key_at_fault, try_local_files
+
+            try:
+                try_local_files(pool)
+            except TokenizerError as error:
+                settings.fail(document.problem(("pools", at, key_at_fault(pool, error)), str(error)), 2)
 
 
 def _notes(config: Config) -> Iterator[str]:

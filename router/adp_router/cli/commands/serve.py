@@ -72,7 +72,7 @@ async def _run(document: Document, config: Config, request_log: LineWriter) -> N
         if document.stamps:
             reloader = Reloader(router, document)
             asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reloader.asked.set)
-            tasks.start(reloader.run())
+            tasks.keep(reloader.run)
         gc.freeze()
         await signals.get()
         await tasks.close()

@@ -1,0 +1,44 @@
+"""`check` refuses the local files that `serve` would."""
+
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from adp_router.cli.main import app
+from adp_router.proxy.frontend import SetupError
+from tests.support.routers import configuration, running
+
+ENGINE = "http://127.0.0.1:1"
+BAD_TEMPLATES = {
+    "syntax": b"{% if %}",
+    "unknown filter": b"{{ messages | nonsense }}",
+    "break outside a loop": b"{% break %}",
+    "deep expression": b"{{ %b 1 %b }}" % (b"(" * 2000, b")" * 2000),
+    "deep blocks": b"{% for m in messages %}" * 40 + b"{% endfor %}" * 40,
+    "not UTF-8": b"\xff",
+}
+
+
+def check(folder, **pool):
+    (path := folder / "router.yaml").write_text(json.dumps(configuration(ENGINE, pool=pool)))
+    return CliRunner().invoke(app, ["check", str(path)])
+
+
+@pytest.mark.parametrize("source", BAD_TEMPLATES.values(), ids=BAD_TEMPLATES)
+async def test_a_bad_template_is_named_by_check_and_by_a_router(tmp_path, emulated_tokenizer, source):
+    (template := tmp_path / "chat.jinja").write_bytes(source)
+    for tokenizer in (emulated_tokenizer, "on-the/hub"):
+        result = check(tmp_path, tokenizer=tokenizer, chat_template=str(template))
+        assert (result.exit_code, "pools[0].chat_template" in result.stderr) == (2, True)
+    with pytest.raises(SetupError) as raised:
+        async with running(ENGINE, pool={"tokenizer": emulated_tokenizer, "chat_template": str(template)}):
+            pass
+    assert raised.value.location == ("pools", 0, "chat_template")
+
+
+def test_a_local_tokenizer_is_loaded(tmp_path, emulated_tokenizer):
+    assert check(tmp_path, tokenizer=emulated_tokenizer).exit_code == 0
+    (tmp_path / "tokenizer.json").write_text("broken")
+    result = check(tmp_path, tokenizer=str(tmp_path))
+    assert (result.exit_code, "pools[0].tokenizer" in result.stderr) == (2, True)
