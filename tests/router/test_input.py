@@ -2,6 +2,7 @@
 
 import asyncio
 import gzip
+import json
 
 import pytest
 
@@ -169,3 +170,12 @@ async def test_pools_are_chosen_by_model(engine):
             ]
             assert (await router.complete("x", model="three")).error_code == "model_not_found"
             assert (await router.post({"prompt": "x"}, COMPLETIONS)).error_code == "model_required"
+
+
+@pytest.mark.parametrize("header", ["content-encoding: br", "x-long: " + "a" * 40_000], ids=len)
+async def test_a_head_that_cannot_be_parsed_gets_an_error_that_fits_both_apis(engine, header):
+    async with running(engine.url) as router:
+        answer = await exchange(router.url, post_head(2, header, path="/v1/messages") + b"{}")
+    body = json.loads(answer.partition(b"\r\n\r\n")[2])
+    assert (body["type"], body["error"]["type"]) == ("error", "invalid_request_error")
+    assert body["error"]["code"] == "invalid_request"

@@ -51,7 +51,7 @@ class _Connection(RequestHandler):
         if status != 400:
             _log.error("A request failed in the router.", exc_info=exc)
             error = RefusedError(500, "internal_error", "The router failed. Its log says how.")
-        reply = refusal(error, None)
+        reply = refusal(error, None, for_any_api=True)
         reply.force_close()
         return reply
 

@@ -39,8 +39,10 @@ def json_reply(value: object, status: int = 200, headers: Mapping[str, str] | No
     return web.Response(body=orjson.dumps(value), status=status, headers=headers, content_type="application/json")
 
 
-def refusal(error: RefusedError, api: Api | None, request_id: str | None = None) -> web.Response:
-    """An error in the shape of the API that was called."""
+def refusal(
+    error: RefusedError, api: Api | None, request_id: str | None = None, *, for_any_api: bool = False
+) -> web.Response:
+    """An error in the shape of the API that was called, or in one that fits all, where that is not known."""
     status, message = error.status, error.message
     body: dict[str, object]
     if api is Api.MESSAGES:
@@ -49,6 +51,7 @@ def refusal(error: RefusedError, api: Api | None, request_id: str | None = None)
     else:
         kind = "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
         body = {"error": {"message": message, "type": kind, "param": None, "code": error.code}}
+        body |= {"type": "error"} if for_any_api else {}
     headers = {"retry-after": str(error.retry_after_s)} if status in (429, 503) else {}
     if status == 401:
         headers["www-authenticate"] = "Bearer"
