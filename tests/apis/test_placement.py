@@ -8,7 +8,7 @@ from aiohttp import web
 
 from adp_router.sim.tokenizer import encode
 from tests.support.publishers import Publisher
-from tests.support.routers import running
+from tests.support.routers import running, through
 from tests.support.stubs import SSE, Stub
 
 RESPONSES = "/v1/responses"
@@ -39,7 +39,7 @@ async def test_a_follow_up_reaches_the_server_that_stores_it_through_any_front(t
         endpoints = [store.url for store in stores]
         if through_sidecars:
             sidecars = [await enter(running(url)) for url in endpoints]
-            endpoints = [{"url": one.url, "engine": "adp-router", "cache": {"url": one.admin_url}} for one in sidecars]
+            endpoints = list(map(through, sidecars))
         front, other_front = [await enter(running(*endpoints, pool={"policy": "round-robin"})) for _ in range(2)]
         for name in "abc":
             assert (await front.post({"input": "Hi", "stream": stream}, RESPONSES)).rank == f"{name}/0"
@@ -50,6 +50,18 @@ async def test_a_follow_up_reaches_the_server_that_stores_it_through_any_front(t
         assert await front.metric("adp_retries_total") == 0
         lost = await other_front.post({"input": "So?", "previous_response_id": "resp_lost"}, RESPONSES)
     assert (lost.status, lost.json["error"]["message"]) == (404, "no such response")
+
+
+async def test_a_sidecar_of_several_servers_searches_them_for_a_response_that_it_does_not_know():
+    async with store_of_responses("a") as a, store_of_responses("b") as b:
+        async with running(a.url, b.url, pool={"policy": "round-robin"}) as earlier:
+            for _ in range(2):
+                await earlier.post({"input": "Hi"}, RESPONSES)
+        async with running(a.url, b.url) as sidecar, running(through(sidecar), pool={"policy": "round-robin"}) as front:
+            names = ["a0", "a0", "b0", "b0", "lost"]
+            replies = [await front.post({"previous_response_id": f"resp_{name}"}, RESPONSES) for name in names]
+            assert await sidecar.is_idle()
+    assert [reply.status for reply in replies] == [200, 200, 200, 200, 404]
 
 
 @pytest.mark.parametrize(("version", "is_predicted"), [("0.32.0", False), ("0.35.0", True)])

@@ -18,7 +18,7 @@ from adp_router.sim.tokenizer import CHAT_TEMPLATE
 from tests.support.hops import hop, in_blocks_of, without
 from tests.support.mirrors import until_ranks
 from tests.support.publishers import Publisher, stored
-from tests.support.routers import configuration, ids, load, running
+from tests.support.routers import configuration, ids, load, running, through
 from tests.support.stubs import Stub, usage
 from tests.support.waiting import PATIENCE_S, until
 
@@ -79,9 +79,23 @@ async def test_a_sidecar_passes_and_is_pinned_as_a_front_would(doctor, engine, h
     cache = mirrored(engine) if has_events else {"source": "learned"}
     async with running({"url": engine.url, "cache": cache}, pool={"model": "emulated"}) as sidecar:
         await until_ranks(sidecar, "connected", [has_events or None] * 2)
-        findings = await doctor({"url": sidecar.url, "engine": "adp-router", "cache": {"url": sidecar.admin_url}})
+        findings = await doctor(through(sidecar))
     assert findings.graded(Grade.OK).keys() == findings.keys() >= {"pin", "probe", "salt", "tokens"}
     assert findings["ranks"].verdict == "2"
+
+
+@pytest.mark.parametrize("source", ["probe", "learned"])
+async def test_a_sidecar_with_no_tokens_is_pinned_by_the_one_that_it_offers(doctor, engine, source):
+    async with running({"url": engine.url, "cache": {"source": source}}, pool={"model": "emulated"}) as sidecar:
+        findings = await doctor(through(sidecar, token="of-another-sidecar"))
+    assert "pin" in findings.graded(Grade.OK)
+
+
+async def test_a_sidecar_with_tenants_is_reached_as_a_peer(doctor, engine):
+    tenants = {"secret": "a-long-secret", "keys": [{"name": "acme", "api_key": "acme-key"}]}
+    async with running(engine.url, tenants=tenants, admin={"tokens": {"peer": ["peer"], "admin": ["root"]}}) as sidecar:
+        findings = await doctor(through(sidecar, token="peer"))
+    assert findings.graded(Grade.OK).keys() >= {"reachable", "pin"}
 
 
 @pytest.mark.parametrize("token", [None, "wrong", "reader"])

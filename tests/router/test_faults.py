@@ -1,6 +1,7 @@
 """Engines that are down, fail, freeze or break off."""
 
 import asyncio
+import errno
 import itertools
 from contextlib import AsyncExitStack
 
@@ -10,8 +11,8 @@ import openai
 import pytest
 from aiohttp import web
 
-from tests.support.routers import running
-from tests.support.stubs import RawStub, Stub
+from tests.support.routers import configuration, load, running
+from tests.support.stubs import RawStub, Stub, never
 from tests.support.waiting import Clock, until
 from tests.support.wire import CHUNKED_HEAD, chunk, connect, post_head
 
@@ -33,10 +34,6 @@ def answering(*statuses):
 async def hang_up(request):
     request.transport.abort()
     return web.Response()
-
-
-async def never(request):
-    await asyncio.Event().wait()
 
 
 @pytest.fixture
@@ -257,6 +254,41 @@ async def test_requests_leave_a_frozen_replica(engines):
         replies = await asyncio.gather(*(router.complete("x") for _ in range(4)))
     assert len(frozen.seen) == 2
     assert [(reply.status, reply.rank) for reply in replies] == [(200, "b/0")] * 4
+
+
+@pytest.mark.parametrize("before", ["removed", "replaced under its name", "down"])
+async def test_requests_leave_a_replica_that_freezes_after_it_has_left_service(engines, before):
+    frozen, good, new, _ = engines
+    settings = {"pool": IN_TURN, "health": {"timeout": "300ms", "down_after": 1}}
+    frozen.reply = never
+    async with running(frozen.url, good.url, **settings) as router:
+        replies = asyncio.gather(router.complete("x"), router.complete("x"))
+        await until(lambda: frozen.active and good.seen)
+        if before == "down":
+            frozen.routes["/health"] = answering(503)
+            await await_states(router, "down", "up")
+        else:
+            endpoints = [{"name": "b", "url": good.url}, *[{"name": "a", "url": new.url}] * (before != "removed")]
+            await router.router.reload(load(configuration(*endpoints, **settings)))
+        frozen.routes["/health"] = never
+        assert [reply.status for reply in await replies] == [200, 200]
+        await until(lambda: not router.router.owner.pools[0]._leaving)
+
+
+async def test_requests_leave_a_replica_whose_host_has_gone(engines, monkeypatch):
+    gone, good, *_ = engines
+    gone.reply, request = never, aiohttp.ClientSession.request
+
+    def find_no_route(session, method, url, **options):
+        if url.startswith(f"{gone.url}/"):
+            raise aiohttp.ClientOSError(errno.EHOSTUNREACH, "No route to host")
+        return request(session, method, url, **options)
+
+    async with running(gone.url, good.url, pool=IN_TURN) as router:
+        replies = asyncio.gather(router.complete("x"), router.complete("x"))
+        await until(lambda: gone.active)
+        monkeypatch.setattr(aiohttp.ClientSession, "request", find_no_route)
+        assert [reply.rank for reply in await replies] == ["b/0", "b/0"]
 
 
 async def test_an_engine_that_drains_keeps_the_requests_that_it_has(engines):

@@ -13,7 +13,7 @@ from aiohttp import web
 
 from adp_router.cache.keys import Prompt, Scope
 from adp_router.sim.emulator import Emulator
-from tests.support.routers import ids, running
+from tests.support.routers import ids, running, through
 from tests.support.stubs import Stub
 from tests.support.waiting import until
 
@@ -30,10 +30,6 @@ def probing(stub):
 
 def holding(tokens):
     return {"/v1/probe": {"ranks": [{"rank": 0, "matched_tokens": tokens, "later": [1]}]}}
-
-
-def through(sidecar, **cache):
-    return {"url": sidecar.url, "engine": "adp-router", "cache": {"url": sidecar.admin_url, **cache}}
 
 
 @asynccontextmanager
@@ -78,6 +74,17 @@ async def test_a_rank_whose_probe_fails_still_gets_its_share(fault, reason, capl
     assert Counter(reply.rank for reply in replies)["a/0"] >= 7
     assert {reply.matched for reply in replies if reply.rank == "a/0"} == {0}
     assert ("is refused" in caplog.text) == (fault == 401)
+
+
+@pytest.mark.parametrize("policy", [{"max_active": 1}, {"preset": "trtllm", "max_active": 1}])
+@pytest.mark.parametrize("then", ["idle", "broken"])
+async def test_a_request_that_waits_on_reported_load_leaves_with_no_other_arrival(policy, then):
+    busy = {"ranks": [{"rank": 0, "matched_tokens": 0, "active_requests": 1}]}
+    async with Stub(routes={"/v1/probe": busy}) as engine, running(probing(engine), pool={"policy": policy}) as router:
+        reply = asyncio.create_task(router.complete(ids(100)))
+        await until(lambda: router.metric("adp_waiting_requests"))
+        engine.routes["/v1/probe"] = {"ranks": [busy["ranks"][0] | {"active_requests": 0}] if then == "idle" else 3}
+        assert (await reply).status == 200
 
 
 async def test_a_probe_cannot_claim_more_than_the_prompt():

@@ -139,6 +139,11 @@ async def running(*endpoints, clock=time.monotonic, wait=True, **settings):
         yield client
 
 
+def through(sidecar, **cache):
+    """A front's endpoint for a running sidecar."""
+    return {"url": sidecar.url, "engine": "adp-router", "cache": {"url": sidecar.admin_url, **cache}}
+
+
 def ids(length, start=1):
     """A prompt of token ids. Another `start` gives one with another first block."""
     return [start % 250 + 1, start // 250 % 250 + 1, *((at * 7) % 250 + 1 for at in range(length - 2))]

@@ -28,6 +28,10 @@ def usage(prompt_tokens=1, cached_tokens=0):
     return {"prompt_tokens": prompt_tokens, "prompt_tokens_details": {"cached_tokens": cached_tokens}}
 
 
+async def never(request):
+    await asyncio.Event().wait()
+
+
 class Stub:
     """Answers `/health`, the `routes` that it is given, and every other POST by `reply`, after `gate` has opened.
 

@@ -28,7 +28,7 @@ class ProbeRoutes:
         owner.watchers.append(self._greet)
 
     def configure(self, own_peer_token: str | None) -> None:
-        """`own_peer_token` is told to every router that opens a stream, where the configuration names no tokens."""
+        """`own_peer_token` is told to every router that probes, where the configuration names no tokens."""
         self._own_peer_token = own_peer_token
         tokens = self._owner.config.admin.tokens
         for stream, (pool, token) in list(self._streams.items()):
@@ -54,7 +54,8 @@ class ProbeRoutes:
             prompt.scope = prompt.scope._replace(model=model.base, adapter=model.adapter)
         report = (await pool.prober.probe(prompt))[1] if pool.prober.targets else None
         found = match(pool.fleet, prompt, report)
-        answer = json_form.write_answer(answers.rows(pool.dispatcher, found, None), found.reuse)
+        token = self._own_peer_token if frames.ROUTER_HEADER in request.headers else None
+        answer = json_form.write_answer(answers.rows(pool.dispatcher, found, None), found.reuse, token)
         return web.Response(body=answer, content_type="application/json")
 
     async def stream(self, request: web.BaseRequest) -> web.StreamResponse:

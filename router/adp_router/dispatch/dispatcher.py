@@ -66,6 +66,11 @@ class Dispatcher:
         return self._forecast.pace
 
     @property
+    def lacks_room(self) -> bool:
+        """Whether some job waits for more than its wave."""
+        return len(self.waiting) > len(self._holds)
+
+    @property
     def due_s(self) -> float:
         """When the mere passing of time next changes something."""
         return min(self._admit_s if self.waiting else inf, self._leases.next_estimate_s)

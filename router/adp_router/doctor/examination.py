@@ -71,8 +71,9 @@ class _Examination:
 
     async def run(self, stack: AsyncExitStack) -> AsyncIterator[Finding]:
         endpoint = self._endpoint
+        peer_token = endpoint.cache.token if endpoint.engine == "adp-router" else None
         try:
-            found = await survey(self._connect(endpoint.url, endpoint.api_key), endpoint.engine)
+            found = await survey(self._connect(endpoint.url, endpoint.api_key), endpoint.engine, peer_token)
         except CallError as error:
             yield _unreachable(error)
             return

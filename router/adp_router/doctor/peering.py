@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from adp_router.cache.keys import Prompt
 from adp_router.engines.client import CallError, Client
-from adp_router.probe import frames
+from adp_router.probe import frames, json_form
 from adp_router.probe.rounds import Round
 from adp_router.probe.stream_client import Stream
 
@@ -27,14 +27,22 @@ class Peering:
         with suppress(CallError, TimeoutError):
             async with asyncio.timeout(_TIMEOUT_S):
                 await self._stream.open(probe.url, model, _ROUTER_ID, probe_token, probe.ssl)
-        return self._stream.hello
+        if (hello := self._stream.hello) is not None:
+            self._token = hello.peer_token or self._token
+        return hello
+
+    async def ask_for_token(self, probe: Client, model: str) -> None:
+        """Where there is no hello to bring it."""
+        query = {"model": model, "tokens_b64": ""}
+        with suppress(CallError):
+            answer = await probe.post_json(json_form.ROUTE, query, {frames.ROUTER_HEADER: _ROUTER_ID})
+            self._token = json_form.read_peer_token(answer) or self._token
 
     def close(self) -> None:
         self._stream.close()
 
     async def headers(self, model: str, rank: int, prompt: Prompt | None) -> dict[str, str]:
-        hello, ticket = self._stream.hello, next(self._tickets)
-        token = self._token or (hello.peer_token if hello else None)
+        hello, ticket, token = self._stream.hello, next(self._tickets), self._token
         if token is None:
             return {}
         if hello is not None and prompt is not None:

@@ -8,6 +8,7 @@ import msgspec
 from adp_router.engines.base import Facts, shaped
 from adp_router.engines.client import CallError, Client
 from adp_router.engines.registry import ENGINES
+from adp_router.probe.frames import PEER_TOKEN_HEADER
 
 _ENGINE_OF_OWNER = {"vllm": "vllm", "sglang": "sglang", "llamacpp": "llamacpp", "tensorrt_llm": "trtllm"}
 
@@ -49,12 +50,13 @@ def advice(error: CallError, *, for_key: str, for_certificate: str) -> str:
     return "check the URL, whether it is http or https, and that the engine has finished starting"
 
 
-async def survey(client: Client, engine: str | None = None) -> Survey:
+async def survey(client: Client, engine: str | None = None, peer_token: str | None = None) -> Survey:
     """Asks as the kind `engine` would be asked, if one is given. Raises `CallError` if it is down or refuses us."""
     await ENGINES[engine or "openai"](client).check_health()
     listed: list[ListedModel] = []
+    headers = {} if peer_token is None else {PEER_TOKEN_HEADER: peer_token}
     try:
-        listed = shaped(await client.get_json("/v1/models"), _Models).data
+        listed = shaped(await client.get_json("/v1/models", headers), _Models).data
     except CallError as error:
         if error.status in (401, 403):
             raise

@@ -1,5 +1,6 @@
 """The router's own calls to an endpoint: health, discovery, load and tokenizing. Clients' requests go by the relay."""
 
+import errno
 from ssl import SSLContext
 from typing import Any
 
@@ -7,6 +8,7 @@ import aiohttp
 import orjson
 
 _MAX_REPLY_BYTES = 64 * 2**20
+_NO_ANSWER = (errno.EHOSTUNREACH, errno.ENETUNREACH, errno.EHOSTDOWN, errno.ETIMEDOUT)
 
 
 class CallError(Exception):
@@ -18,7 +20,7 @@ class CallError(Exception):
 
 
 class SilenceError(CallError):
-    """A call had no answer in time."""
+    """A call had no answer in time, or its host has gone. Either way, nothing ends the connections that are open."""
 
 
 def open_session(idle_s: float) -> aiohttp.ClientSession:
@@ -83,7 +85,8 @@ class Client:
         except TimeoutError:
             raise SilenceError(f"{url} did not answer in time") from None
         except aiohttp.ClientError as error:
-            raise CallError(f"{url} cannot be reached ({error})") from None
+            kind = SilenceError if isinstance(error, OSError) and error.errno in _NO_ANSWER else CallError
+            raise kind(f"{url} cannot be reached ({error})") from None
         if response.status != 200:
             raise CallError(f"{url} answered {response.status}", response.status)
         return bytes(reply)

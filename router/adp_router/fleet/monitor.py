@@ -45,6 +45,8 @@ class Monitor:
         self._was_ever_up = False
         self._streak = 0
         """Checks in a row that disagree with `endpoint.healthy`."""
+        self._silences = 0
+        """Checks in a row that had no answer at all."""
         self._reports_load = True
 
     async def watch_health(self) -> None:
@@ -62,15 +64,18 @@ class Monitor:
     async def watch_load(self) -> None:
         while True:
             await asyncio.sleep(self.config.load_interval)
-            if self.endpoint.healthy and self._reports_load and not self.endpoint.probe_reports_load:
+            if self.endpoint.healthy and not self.endpoint.probe_reports_load:
                 await self.read_load()
 
+    async def watch_leaving(self, is_in_use: Callable[[], bool]) -> None:
+        """An endpoint that was removed still has its requests, and may freeze with them."""
+        while is_in_use():
+            await self._ask_health()
+            self._follow_silence()
+            await asyncio.sleep(self.config.interval)
+
     async def check(self) -> None:
-        endpoint, problem = self.endpoint, None
-        try:
-            await self.engine.check_health()
-        except CallError as error:
-            problem = error
+        endpoint, problem = self.endpoint, await self._ask_health()
         self._streak = self._streak + 1 if (problem is None) != endpoint.healthy else 0
         endpoint.joins_late |= problem is not None
         if endpoint.healthy and self._streak >= self.config.down_after:
@@ -81,6 +86,8 @@ class Monitor:
             self._set_health(healthy=False)
         elif not endpoint.healthy and self._streak >= (self.config.up_after if self._was_ever_up else 1):
             await self._admit()
+        elif not endpoint.healthy:
+            self._follow_silence()
 
     async def read_load(self) -> None:
         """What the engine counts beyond our own leases is traffic that bypasses this router."""
@@ -88,7 +95,7 @@ class Monitor:
         layout, rows = fleet.layout, slice(ranks[0].index, ranks[-1].index + 1)
         own = fleet.own[rows].copy()
         try:
-            loads = await self.engine.loads()
+            loads = await self.engine.loads() if self._reports_load else None
         except CallError as error:
             loads = None if error.status == 404 else {}
         self._reports_load = loads is not None
@@ -105,6 +112,21 @@ class Monitor:
                 reported[rank.number] = load.active_requests, queued, queued, load.context_tokens
                 fleet.kv_usage[rank.index] = load.kv_usage
         fleet.foreign[rows] = np.maximum(reported - np.maximum(own, fleet.own[rows]), 0)
+
+    async def _ask_health(self) -> CallError | None:
+        problem = None
+        try:
+            await self.engine.check_health()
+        except CallError as error:
+            problem = error
+        self._silences = self._silences + 1 if isinstance(problem, SilenceError) else 0
+        return problem
+
+    def _follow_silence(self) -> None:
+        is_frozen = self._silences >= (1 if self.endpoint.is_frozen else self.config.down_after)
+        if is_frozen != self.endpoint.is_frozen:
+            self.endpoint.is_frozen = is_frozen
+            self._fleet.refresh()
 
     async def _admit(self) -> None:
         self._reports_load = True

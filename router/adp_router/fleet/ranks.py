@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from itertools import compress
 from math import gcd
 from ssl import SSLContext
 
@@ -49,8 +50,13 @@ class Endpoint:
     pins_responses: bool | None = None
     """Whether it obeys a pin on /v1/responses, if that is known."""
     probe_reports_load: bool = False
-    peer_token: str | None = None
-    """What makes a sidecar honour our choice."""
+    offered_token: str | None = None
+    """The peer token that a sidecar gives out, which it does only if it has none configured."""
+
+    @property
+    def peer_token(self) -> str | None:
+        """What makes a sidecar honour our choice. None for an engine."""
+        return (self.offered_token or self.config.cache.token) if self.config.engine == "adp-router" else None
 
     @property
     def name(self) -> str:
@@ -121,7 +127,7 @@ class Fleet:
 
     def new_endpoint(self, config: EndpointConfig) -> Endpoint:
         """One for `set_endpoints`."""
-        endpoint = Endpoint(config, first_rank=config.first_rank or 0, peer_token=config.cache.token)
+        endpoint = Endpoint(config, first_rank=config.first_rank or 0)
         self._set_rank_count(endpoint, config.ranks or 1)
         return endpoint
 
@@ -178,6 +184,7 @@ class Fleet:
         in_good_standing = up & self._mask(lambda rank: rank.endpoint.replica not in ejected)
         self.available: BoolArray = in_good_standing if in_good_standing.any() else up
         self.is_ready = bool(self.available.any())
+        self.replicas_up = len({rank.endpoint.replica for rank in compress(self.ranks, up.tolist())})
         self.common_block_size = gcd(*(rank.block_size or MIN_GRAIN for rank in self.ranks))
         self.grain = max(self.common_block_size, MIN_GRAIN)
         self.mirror_lanes: dict[int, IntArray] = {}

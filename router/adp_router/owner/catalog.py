@@ -22,8 +22,8 @@ class Listing(NamedTuple):
     adapters: Mapping[str, str]
     """Each with its base model, if that is known."""
     is_ready: bool
-    frozen_ranks: frozenset[str]
-    """Those of replicas that have stopped answering."""
+    frozen_urls: frozenset[str]
+    """Those of replicas that have stopped answering, including removed ones that still have requests."""
 
 
 class Catalog(NamedTuple):

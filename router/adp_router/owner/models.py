@@ -9,6 +9,7 @@ from adp_router.fleet.monitor import Monitor
 from adp_router.owner.catalog import Model
 from adp_router.owner.messages import RefusedError
 from adp_router.owner.pool import Pool
+from adp_router.probe.frames import PEER_TOKEN_HEADER
 
 _WAIT_S = 2.0
 
@@ -43,6 +44,8 @@ async def list_models(
 
 async def _list(monitor: Monitor, headers: dict[str, str]) -> list[dict[str, Any]] | None:
     """None if the key is refused."""
+    if (token := monitor.endpoint.peer_token) is not None:
+        headers = headers | {PEER_TOKEN_HEADER: token}
     try:
         async with asyncio.timeout(_WAIT_S):
             reply = await monitor.engine.client.get_json("/v1/models", headers)

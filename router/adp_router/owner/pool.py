@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import count
@@ -36,6 +36,7 @@ from adp_router.telemetry.tasks import Tasks
 _log = logging.getLogger(__name__)
 
 _TICK_S = 0.25
+_REFRESH_S = 0.1
 _FIRST_ANSWERS_S = 15.0
 _FIRST_CHECKS_S = 1.0
 
@@ -64,6 +65,8 @@ class Pool:
         self._discovery = Discovery(self._set_endpoints)
         self._monitor_of: dict[Endpoint, Monitor] = {}
         self._watching: dict[Endpoint, list[asyncio.Task[None]]] = {}
+        self._leaving: set[Endpoint] = set()
+        """Removed, and still with requests."""
         self.fleet = fleet = Fleet(config, shared.table)
         self.dispatcher = Dispatcher(fleet, Random())
         self.prober = Prober(fleet, shared.session, shared.router_id, shared.metrics, shared.clock)
@@ -100,6 +103,7 @@ class Pool:
             self._tasks.start(self._await_first_look())
         self._tasks.keep(self.queue.run)
         self._tasks.keep(self._tick)
+        self._tasks.keep(self._refresh_probes)
         if self._settings.snapshots is not None:
             self._tasks.keep(partial(self._save_snapshots, self._settings.snapshots.interval))
         self._watch_endpoints()
@@ -112,10 +116,10 @@ class Pool:
 
     def listing(self) -> Listing:
         fleet = self.fleet
-        frozen = {endpoint.replica for endpoint in fleet.endpoints if endpoint.is_frozen}
-        frozen_ranks = frozenset(rank.id for rank in fleet.ranks if rank.endpoint.replica in frozen)
+        taken_over = (endpoint.config.url for endpoint in fleet.endpoints if endpoint.healthy)
+        frozen_urls = _frozen_urls(fleet.endpoints) | _frozen_urls(self._leaving).difference(taken_over)
         is_ready = fleet.is_ready and not self._is_looking
-        return Listing(fleet.config.model, fleet.config.dialect, fleet.adapters, is_ready, frozen_ranks)
+        return Listing(fleet.config.model, fleet.config.dialect, fleet.adapters, is_ready, frozen_urls)
 
     def blame(self, rank: Rank) -> None:
         if self.standing.note_failure(rank):
@@ -136,18 +140,20 @@ class Pool:
             if endpoint is None:
                 endpoint = fleet.new_endpoint(config)
                 endpoint.incarnation, endpoint.joins_late = incarnation, fleet.is_ready and not self._is_looking
-            endpoint.config, endpoint.peer_token = config, config.cache.token or endpoint.peer_token
+            endpoint.config = config
             endpoint.ssl = None if config.tls_in_use is None else self._contexts[config.tls_in_use]
             monitor = earlier.pop(endpoint) if endpoint in earlier else self._new_monitor(endpoint)
             self._monitor_of[endpoint] = monitor
             monitor.config = health
             monitor.engine.client.set_access(config.api_key, health.timeout, endpoint.ssl)
+        self._leaving.update(earlier)
         fleet.set_endpoints(list(self._monitor_of))
         for endpoint, monitor in earlier.items():
             _log.info("Endpoint %s is removed.", endpoint.name)
             for task in self._watching.pop(endpoint, ()):
                 task.cancel()
             self._tasks.start(self.feeds.follow(endpoint, monitor.engine.client, ()))
+            self._tasks.start(self._see_off(monitor))
         if self._has_started:
             self._watch_endpoints()
 
@@ -160,6 +166,19 @@ class Pool:
         for endpoint, monitor in self._monitor_of.items():
             if endpoint not in self._watching:
                 self._watching[endpoint] = [*map(self._tasks.keep, (monitor.watch_health, monitor.watch_load))]
+
+    async def _see_off(self, monitor: Monitor) -> None:
+        endpoint = monitor.endpoint
+
+        def is_in_use() -> bool:
+            return any(job.lease is not None and job.lease.rank.endpoint is endpoint for job in self.dispatcher.leased)
+
+        try:
+            await monitor.watch_leaving(is_in_use)
+        finally:
+            self._leaving.discard(endpoint)
+        if endpoint.is_frozen:
+            self.fleet.refresh()
 
     async def _await_first_look(self) -> None:
         """The pool is not ready before this, or its first requests would all go to the endpoint that answered first."""
@@ -181,10 +200,23 @@ class Pool:
             if (chunks := self.fleet.stores.chunks) is not None:
                 chunks.directory.compact()
 
+    async def _refresh_probes(self) -> None:
+        """What a probe said may keep all requests back, and then none would bring the news that it no longer holds."""
+        while True:
+            await asyncio.sleep(_REFRESH_S)
+            if self.dispatcher.lacks_room or self.prober.some_are_down:
+                await self.prober.refresh()
+                self.queue.stir()
+
     async def _save_snapshots(self, interval_s: float) -> None:
         while True:
             await asyncio.sleep(interval_s)
             await asyncio.shield(self.feeds.save())  # a write that has begun ends before the last one starts
+
+
+def _frozen_urls(endpoints: Collection[Endpoint]) -> frozenset[str]:
+    replicas = {endpoint.replica for endpoint in endpoints if endpoint.is_frozen}
+    return frozenset(endpoint.config.url for endpoint in endpoints if endpoint.replica in replicas)
 
 
 def _identity(config: EndpointConfig) -> Hashable:

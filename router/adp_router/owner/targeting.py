@@ -30,6 +30,8 @@ def target(fleet: Fleet, job: Job, ask: Ask, home: Rank | None) -> None:
     adapter = ask.prompt.scope.adapter
     if adapter is not None and adapter not in fleet.config.adapters:
         endpoints = [endpoint for endpoint in endpoints if endpoint.adapters.get(adapter)] or endpoints
+        if ask.choice is not None and job.pin is not None and job.pin.endpoint not in endpoints:
+            job.pin, job.strict = None, False  # a front knows which sidecar has an adapter, but not which of its ranks
     if ask.tried:
         endpoints = _for_retry(fleet, job, ask, endpoints)
     if endpoints is not fleet.endpoints:

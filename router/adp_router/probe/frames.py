@@ -16,6 +16,7 @@ from adp_router.fleet.reusing import REUSE_NAMES
 ROUTE = "/v1/probe/stream"
 PROTOCOL = "adp-probe/1"
 ROUTER_HEADER = "x-adp-router"
+PEER_TOKEN_HEADER = "x-adp-peer-token"
 VERSION = 1
 MAX_FRAME_BYTES = 64 * 2**20
 MAX_QUERY_TOKENS = 2**22
@@ -39,6 +40,9 @@ class FrameError(Exception):
     """The peer does not follow the format, so the stream has to be closed."""
 
 
+PeerToken = Annotated[str, msgspec.Meta(pattern=r"^[!-~]{1,256}\Z")]
+
+
 class Hello(msgspec.Struct):
     version: int
     ranks: Annotated[int, msgspec.Meta(ge=1, le=MAX_RANKS)]
@@ -48,7 +52,7 @@ class Hello(msgspec.Struct):
     model: str | None = None
     """The model's name in those keys. None asks for the request's own."""
     adapters: dict[str, str] = {}
-    peer_token: Annotated[str, msgspec.Meta(pattern=r"^[!-~]{1,256}\Z")] | None = None
+    peer_token: PeerToken | None = None
     lockstep: bool = False
     """All its ranks step together."""
 

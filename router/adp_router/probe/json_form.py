@@ -56,6 +56,10 @@ class _Answer(msgspec.Struct):
     ranks: list[_Rank]
 
 
+class _Offer(msgspec.Struct):
+    peer_token: frames.PeerToken | None = None
+
+
 def write_query(prompt: Prompt) -> bytes:
     model, adapter, salt = prompt.scope
     tokens = b64encode(prompt.tokens[: prompt.known].tobytes()).decode()
@@ -73,7 +77,7 @@ def read_query(body: bytes) -> Prompt:
     return Prompt(Scope(query.model, query.adapter, query.cache_salt), tokens, len(tokens) + 1)
 
 
-def write_answer(rows: NDArray[np.int32], reuse: IntArray | None) -> bytes:
+def write_answer(rows: NDArray[np.int32], reuse: IntArray | None, peer_token: str | None) -> bytes:
     ranks = [
         {
             "rank": number,
@@ -88,7 +92,14 @@ def write_answer(rows: NDArray[np.int32], reuse: IntArray | None) -> bytes:
     if reuse is not None:
         for rank, tokens in zip(ranks, reuse.T.tolist(), strict=True):
             rank.update(zip(REUSE_NAMES, tokens, strict=True))
-    return orjson.dumps({"ranks": ranks})
+    return orjson.dumps({"ranks": ranks} if peer_token is None else {"ranks": ranks, "peer_token": peer_token})
+
+
+def read_peer_token(answer: object) -> str | None:
+    try:
+        return msgspec.convert(answer, _Offer).peer_token
+    except msgspec.ValidationError:
+        return None
 
 
 def read_answer(answer: object, on_reuse: Callable[[IntArray], None] | None = None) -> bytes:

@@ -9,7 +9,7 @@ import aiohttp
 import numpy as np
 
 from adp_policies import BoolArray, IntArray
-from adp_router.cache.keys import Prompt
+from adp_router.cache.keys import Prompt, Scope
 from adp_router.engines.client import Client
 from adp_router.fleet.matching import ProbeReport
 from adp_router.fleet.ranks import Endpoint, Fleet
@@ -44,7 +44,9 @@ class Prober:
         self._open: dict[int, Round] = {}
         """By each of its tickets."""
         self._tasks = Tasks()
-        self._some_are_down = False
+        self.some_are_down = False
+        self._last_was_plain = False
+        self._last_scope: Scope | None = None
         self._session = session
         self._router_id = router_id
         self.targets: list[Target] = []
@@ -84,12 +86,18 @@ class Prober:
 
         With `ranks`, only their endpoints are asked.
         """
+        self._last_scope = prompt.scope
         ticket, future = self._join(prompt, ranks)
         report = await future
         if report is None and ranks is None:  # ranks came or went meanwhile
             ticket, future = self._join(prompt, None)
             report = await future
         return ticket, report
+
+    async def refresh(self) -> None:
+        """Ask for load and health alone, in a scope that the endpoints have been asked about before."""
+        if self.targets and self._last_scope is not None:
+            await self.probe(Prompt.unread(self._last_scope, 0))
 
     def _join(self, prompt: Prompt, ranks: BoolArray | None) -> tuple[int, asyncio.Future[ProbeReport | None]]:
         """Where one slow JSON call would hold up the others, or the targets differ, a query is a round by itself."""
@@ -140,7 +148,7 @@ class Prober:
 
     def _targets_of(self, ranks: BoolArray) -> list[Target]:
         chosen = {self._fleet.ranks[at].endpoint for at in ranks.nonzero()[0].tolist()}
-        if self._some_are_down:  # or nothing would ever show that they are up again
+        if self.some_are_down:  # or nothing would ever show that they are up again
             chosen |= {rank.endpoint for rank in self._fleet.ranks if rank.reported_down}
         return [target for target in self._healthy if not chosen.isdisjoint(target.endpoints)]
 
@@ -191,7 +199,8 @@ class Prober:
     def _reports(self, round_: Round) -> list[ProbeReport]:
         fleet = self._fleet
         table, is_plain = round_.answers()
-        if not is_plain or self._some_are_direct or self._some_are_down:
+        was_plain, self._last_was_plain = self._last_was_plain, is_plain
+        if not (is_plain and was_plain) or self._some_are_direct or self.some_are_down:
             return [
                 ProbeReport(fleet.layout, rows[frames.MATCHED], rows[frames.PENDING], self._take_load(rows, round_))
                 for rows in table
@@ -218,16 +227,16 @@ class Prober:
             for endpoint in target.endpoints:
                 endpoint.probe_reports_load = bool(has_load[endpoint.ranks[0].index])
         down = flags & frames.DOWN != 0
-        if self._some_are_down and round_.asked is not None:  # an endpoint that was not asked has not recovered
+        if self.some_are_down and round_.asked is not None:  # an endpoint that was not asked has not recovered
             unheard = flags & frames.ANSWERED == 0
             down |= unheard & [rank.reported_down for rank in fleet.ranks]
-        if self._some_are_down or down.any():
+        if self.some_are_down or down.any():
             self._mark_down(down.tolist())
         blind = asked & fleet.available & (flags & frames.ANSWERED == 0)
         return blind if blind.any() else None
 
     def _mark_down(self, down: list[bool]) -> None:
-        self._some_are_down = any(down)
+        self.some_are_down = any(down)
         if down != [rank.reported_down for rank in self._fleet.ranks]:
             for rank, is_down in zip(self._fleet.ranks, down, strict=True):
                 rank.reported_down = is_down

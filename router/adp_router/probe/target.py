@@ -130,7 +130,7 @@ class Target:
         self._follow_count(hello.ranks)
         for endpoint in self.endpoints:
             endpoint.block_size = hello.block_size or endpoint.block_size
-            endpoint.peer_token = endpoint.config.cache.token or hello.peer_token
+            endpoint.offered_token = hello.peer_token
             endpoint.probe_reports_load = True
             self._fleet.add_adapters(endpoint, hello.adapters)
         self._fleet.refresh()
@@ -142,7 +142,7 @@ class Target:
 
     async def _call(self, ticket: int, query: orjson.Fragment) -> None:
         try:
-            answer = await self._client.post_json(json_form.ROUTE, query)
+            answer = await self._client.post_json(json_form.ROUTE, query, {frames.ROUTER_HEADER: self._router_id})
             rows = json_form.read_answer(answer, partial(self._take_reuse, ticket))
         except (CallError, json_form.MalformedError) as error:
             status = error.status if isinstance(error, CallError) else 200
@@ -150,6 +150,8 @@ class Target:
                 self._unanswered = 0
             self._deliver(self, ticket, 1, self._fail(status, str(error)))
         else:
+            for endpoint in self.endpoints if self.hello is None else ():
+                endpoint.offered_token = json_form.read_peer_token(answer)
             if len(rows) > len(self.endpoints[0].ranks) * frames.ROW_BYTES:
                 self._follow_count(len(rows) // frames.ROW_BYTES)
             self._take_rows(ticket, 1, rows)

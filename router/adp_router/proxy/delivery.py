@@ -61,7 +61,7 @@ class Delivery:
         """Raises `RefusedError` if the client has been sent nothing."""
         ask, record = self._order.ask, self._record
         if ask.choice is not None:
-            attempts = 1  # the front retries
+            attempts = 1  # the front retries, though it cannot search this sidecar for a stored response
         failed: Exchange | None = None
         while True:
             try:
@@ -75,7 +75,8 @@ class Delivery:
             if exchange is not None and (failed is None or reason != "response_elsewhere"):
                 failed = exchange  # a server that does not store the response says less than one that failed
             attempts -= reason not in ("connect", "response_elsewhere")
-            if not attempts or (ask.choice is not None) or (self._order.api is None and reason != "connect"):
+            is_for_front = ask.choice is not None and reason != "response_elsewhere"
+            if not attempts or is_for_front or (self._order.api is None and reason != "connect"):
                 return self._conclude(failed)
             ask.tried, ask.retry = (*ask.tried, record.rank), reason
 
@@ -90,7 +91,7 @@ class Delivery:
             if record.placement_s is None:
                 record.placement_s = self._clock() - since_s
             held = _RETRIED if may_retry and self._order.api is not None else frozenset()
-            if ask.previous_response is not None and ask.choice is None:
+            if ask.previous_response is not None:
                 held = _WITH_404 if may_retry else _WITH_404 - _RETRIED
             if not await self._send(grant, held):
                 outcome, reason = _FAULT, "connect"

@@ -302,7 +302,8 @@ class Exchange:
     def _break_off(self, by: str) -> None:
         """End a reply that is not whole. A stream says so, as a client may overlook a broken connection."""
         self.take_passed()
-        if self.ended_by is None and self.has_replied and self._is_stream and self._takes_more:
+        is_told = self.usage.tail.endswith(self._plan.form.cut_event)  # by a sidecar
+        if self.ended_by is None and self.has_replied and self._is_stream and self._takes_more and not is_told:
             is_between_events = self._rewriter is not None or not self.opening or self.usage.tail.endswith(b"\n\n")
             event = (b"" if is_between_events else b"\n\n") + self._plan.form.cut_event
             self._write(b"%x\r\n%b\r\n" % (len(event), event) if self._is_chunked else event)

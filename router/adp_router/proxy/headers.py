@@ -40,6 +40,7 @@ class Headers(Struct):
 class FromPeer(Struct):
     request_id: str
     model: str | None
+    adapter: str | None
     prompt_tokens: int
     streams: bool
     priority: int
@@ -84,6 +85,8 @@ def is_among(token: bytes, tokens: Iterable[str]) -> bool:
 
 
 def for_sidecar(grant: Grant, router_id: str, ask: Ask) -> bytes:
+    adapter = ask.prompt.scope.adapter
+    of_adapter = "" if adapter is None else f"x-adp-adapter: {_quoted(adapter[:256])}\r\n"
     return (
         f"x-adp-peer-token: {grant.peer_token}\r\n"
         f"x-adp-router: {router_id}\r\n"
@@ -96,6 +99,7 @@ def for_sidecar(grant: Grant, router_id: str, ask: Ask) -> bytes:
         f"x-adp-streams: {ask.streams:d}\r\n"
         f"x-adp-priority: {ask.priority + _PRIORITY_OFFSET}\r\n"
         f"x-adp-max-hold-ms: {int(grant.max_hold_s * 1000)}\r\n"
+        f"x-adp-can-move: {grant.can_move:d}\r\n{of_adapter}"
     ).encode()
 
 
@@ -116,9 +120,8 @@ def from_peer(read: dict[bytes, bytes], peer_tokens: Sequence[str]) -> FromPeer 
 
     prompt_tokens = count(b"prompt-tokens")
     matched_tokens = count(b"matched-tokens", prompt_tokens)
-    choice = FrontChoice(
-        word(b"router"), count(b"rank"), count(b"ticket", 2**64), matched_tokens, count(b"max-hold-ms") / 1000
-    )
-    model = unquote(read.get(b"x-adp-model", b"")) or None
+    hold_s, can_move = count(b"max-hold-ms") / 1000, bool(count(b"can-move"))
+    choice = FrontChoice(word(b"router"), count(b"rank"), count(b"ticket", 2**64), matched_tokens, hold_s, can_move)
+    model, adapter = (unquote(read.get(name, b"")) or None for name in (b"x-adp-model", b"x-adp-adapter"))
     priority = count(b"priority", 2 * _PRIORITY_OFFSET, b"%d" % _PRIORITY_OFFSET) - _PRIORITY_OFFSET
-    return FromPeer(word(b"request-id"), model, prompt_tokens, bool(count(b"streams")), priority, choice)
+    return FromPeer(word(b"request-id"), model, adapter, prompt_tokens, bool(count(b"streams")), priority, choice)

@@ -11,10 +11,21 @@ from adp_router.config.schema import UNSALTED_ENGINES, Config
 from adp_router.owner.catalog import Model
 from adp_router.owner.messages import Ask, OwnerLink, RefusedError
 from adp_router.owner.request_record import RequestRecord
+from adp_router.probe.frames import PEER_TOKEN_HEADER
 from adp_router.prompts.apis import Api
 from adp_router.prompts.reader import PromptReader
 from adp_router.proxy import bodies, isolation
-from adp_router.proxy.headers import BARRED, PIN, REQUEST_ID, STRICT, FromPeer, Headers, from_peer, sort_headers
+from adp_router.proxy.headers import (
+    BARRED,
+    PIN,
+    REQUEST_ID,
+    STRICT,
+    FromPeer,
+    Headers,
+    from_peer,
+    is_among,
+    sort_headers,
+)
 from adp_router.proxy.rewriting import Rewriter
 from adp_router.proxy.tenants import Tenant, Tenants
 from adp_router.proxy.usage import UsageRemover, ask_for_usage
@@ -83,6 +94,9 @@ class Intake:
         record.tenant = tenant.name
         return Caller(record.route, isolation.confine_headers(request.raw_headers, headers.read, tenant), None, tenant)
 
+    def is_peer(self, request: web.BaseRequest) -> bool:
+        return is_among(request.headers.get(PEER_TOKEN_HEADER, "").encode(errors="replace"), self._peer_tokens)
+
     async def read(self, api: Api | None, caller: Caller, body: bytes, record: RequestRecord) -> Order:
         """`api` is None for a route that is only forwarded. Raises `RefusedError`."""
         if caller.peer is not None:
@@ -105,7 +119,7 @@ class Intake:
         is_follow_up = api is Api.RESPONSES and b"previous_response_id" in body
         return Ask(
             model.pool,
-            Prompt.unread(Scope(model.base), peer.prompt_tokens),
+            Prompt.unread(Scope(model.base, peer.adapter), peer.prompt_tokens),
             record.id,
             peer.streams,
             priority=peer.priority,

@@ -86,7 +86,7 @@ class Listener:
 
     async def _list_models(self, request: web.BaseRequest, record: RequestRecord) -> web.StreamResponse:
         tenants = self.intake.tenants
-        if tenants is None:
+        if tenants is None or self.intake.is_peer(request):
             models = await self._owner.list_models(request.headers.get("authorization"))
         else:
             tenant = tenants.identify(request)

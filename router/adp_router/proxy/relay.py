@@ -62,7 +62,8 @@ class Relay:
     def _leave_frozen_ranks(self) -> None:
         """Give up on a reply that has not begun, where its replica has stopped answering and another could serve."""
         for pool, listing in self._owner.catalog.pools.items():
-            for exchange, (ask, grant) in self.exchanges.items() if listing.frozen_ranks else ():
-                is_frozen = ask.pool == pool and grant.rank_id in listing.frozen_ranks
-                if is_frozen and not exchange.has_begun and (listing.is_ready or ask.choice is not None):
+            for exchange, (ask, grant) in self.exchanges.items() if listing.frozen_urls else ():
+                is_frozen = ask.pool == pool and grant.address.url in listing.frozen_urls
+                can_move = listing.is_ready or (ask.choice is not None and ask.choice.can_move)
+                if is_frozen and can_move and not exchange.has_begun:
                     exchange.give_up()
