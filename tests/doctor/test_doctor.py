@@ -91,10 +91,12 @@ async def test_a_sidecar_with_no_tokens_is_pinned_by_the_one_that_it_offers(doct
     assert "pin" in findings.graded(Grade.OK)
 
 
-async def test_a_sidecar_with_tenants_is_reached_as_a_peer(doctor, engine):
+@pytest.mark.parametrize("token", [None, "peer"])
+async def test_a_sidecar_with_tenants_is_reached_as_a_peer(doctor, engine, token):
     tenants = {"secret": "a-long-secret", "keys": [{"name": "acme", "api_key": "acme-key"}]}
-    async with running(engine.url, tenants=tenants, admin={"tokens": {"peer": ["peer"], "admin": ["root"]}}) as sidecar:
-        findings = await doctor(through(sidecar, token="peer"))
+    admin = {"tokens": {"peer": [token], "admin": ["root"]}} if token else {}
+    async with running(engine.url, tenants=tenants, admin=admin) as sidecar:
+        findings = await doctor(through(sidecar, token=token))
     assert findings.graded(Grade.OK).keys() >= {"reachable", "pin"}
 
 

@@ -5,16 +5,43 @@ import json
 import math
 
 import pytest
+from aiohttp import web
 
 from adp_router.sim.emulator import Emulator
-from tests.support.mirrors import until_ranks
 from tests.support.routers import ids, running, through
 from tests.support.stubs import RawStub, Stub, never
-from tests.support.waiting import until
+from tests.support.waiting import Clock, until
 from tests.support.wire import CHUNKED_HEAD, chunk, exchange, post_head
 
 IN_TURN = {"policy": "round-robin"}
 SOON_FROZEN = {"timeout": "300ms", "down_after": 1}
+BASE = {"/v1/models": {"data": [{"id": "emulated"}]}}
+TUNED = {"/v1/models": {"data": [{"id": "emulated"}, {"id": "tuned", "parent": "emulated"}]}}
+TENANTS = {"secret": "a-long-secret", "keys": [{"name": "acme", "api_key": "acme-key", "adapters": ["tuned"]}]}
+KEY = {"x-api-key": "acme-key"}
+
+
+class Probed(Stub):
+    """Its probe says `healthy`, or fails while that is None."""
+
+    def __init__(self, healthy=True, routes=None):
+        super().__init__(routes={"/v1/probe": self._probe, **(routes or {})})
+        self.healthy, self.probes = healthy, 0
+
+    @property
+    def endpoint(self):
+        return {"url": self.url, "cache": {"source": "probe", "url": self.url}}
+
+    async def is_probed_again(self):
+        """Twice, so that the first answer has been taken in."""
+        enough = self.probes + 2
+        await until(lambda: self.probes >= enough)
+
+    async def _probe(self, request):
+        self.probes += 1
+        if self.healthy is None:
+            return web.Response(status=500)
+        return web.json_response({"ranks": [{"rank": 0, "matched_tokens": 0, "healthy": self.healthy}]})
 
 
 async def test_a_front_is_ready_again_when_its_sidecar_is_though_no_request_comes():
@@ -25,6 +52,26 @@ async def test_a_front_is_ready_again_when_its_sidecar_is_though_no_request_come
             await sidecar.admin("/v1/ranks/a/0/resume", {})
             await until(front.is_healthy)
             assert (await front.admin("/readyz")).status == 200
+
+
+async def test_a_rank_stays_down_while_its_probe_fails_but_not_for_ever():
+    clock = Clock()
+    async with Probed(healthy=False) as engine, running(engine.endpoint, clock=clock) as front:
+        assert (await front.complete("x")).status == 503
+        engine.healthy = None
+        await engine.is_probed_again()
+        assert (await front.complete("x")).status == 503
+        clock.now_s += 6
+        await until(front.is_healthy)
+
+
+async def test_only_an_endpoint_with_a_rank_down_is_probed_between_requests_and_no_failure_is_counted():
+    async with Probed(healthy=False) as down, Probed() as up:
+        async with running(down.endpoint, up.endpoint, clock=Clock()) as front:
+            await front.complete("x")
+            down.healthy = None
+            await down.is_probed_again()
+            assert (up.probes, await front.metric("adp_probe_failures_total")) == (1, 0)
 
 
 async def test_a_request_leaves_the_queue_when_that_of_another_front_ends():
@@ -40,24 +87,35 @@ async def test_a_request_leaves_the_queue_when_that_of_another_front_ends():
             assert [(await reply).status for reply in (first, second)] == [200, 200]
 
 
-async def test_a_sidecar_gives_up_on_its_frozen_engine_if_the_front_has_another():
-    async with Stub(never) as frozen, Stub() as good, running(frozen.url, health=SOON_FROZEN) as sidecar:
-        async with running(through(sidecar), good.url, pool=IN_TURN) as front:
-            replies = asyncio.gather(front.complete("x"), front.complete("x"))
-            await until(lambda: frozen.active)
-            frozen.routes["/health"] = never
-            assert [(reply.status, reply.rank) for reply in await replies] == [(200, "b/0")] * 2
+@pytest.mark.parametrize("has_other_pool", [False, True])
+async def test_a_request_leaves_a_sidecars_frozen_engine_for_a_replica_that_came_up_later(has_other_pool):
+    async with Stub(never) as frozen, Stub() as good:
+        pools = [
+            {"model": model, "endpoints": [{"name": "a", "url": engine.url}]}
+            for model, engine in [("emulated", frozen), ("other", good)][: 1 + has_other_pool]
+        ]
+        async with running(pools=pools, health=SOON_FROZEN) as sidecar:
+            async with running(through(sidecar), good.url, pool={"model": "emulated"}) as front:
+                await front.admin("/v1/ranks/b/0/drain", {})
+                request = asyncio.create_task(front.complete("x"))
+                await until(lambda: frozen.active)
+                await front.admin("/v1/ranks/b/0/resume", {})
+                frozen.routes["/health"] = never
+                reply = await request
+    assert (reply.status, reply.rank) == (200, "b/0")
 
 
-async def test_a_sidecar_waits_for_its_frozen_engine_if_the_front_has_no_other():
-    async with Stub() as engine, running(engine.url, health=SOON_FROZEN) as sidecar:
-        async with running(through(sidecar)) as front:
+async def test_a_request_waits_for_a_sidecars_frozen_engine_once_the_other_replica_has_gone():
+    async with Stub() as engine, Stub() as other, running(engine.url, health=SOON_FROZEN) as sidecar:
+        async with running(through(sidecar), other.url, pool=IN_TURN) as front:
             engine.gate.clear()
             reply = asyncio.create_task(front.complete("x"))
             await until(lambda: engine.active)
+            await front.admin("/v1/ranks/b/0/drain", {})
             engine.routes["/health"] = never
-            await until_ranks(sidecar, "state", ["down"])
-            sidecar.router.frontend.relay.sweep(0)
+            await until(lambda: front.router.owner.catalog.pools["*"].frozen_urls)
+            for router in (sidecar, front):
+                router.router.frontend.relay.sweep(0)
             engine.gate.set()
             assert (await reply).status == 200
 
@@ -77,17 +135,29 @@ async def test_the_token_is_offered_to_routers_alone_and_never_once_tokens_are_s
     query, as_router = {"model": "m", "tokens_b64": ""}, {"x-adp-router": "r", "authorization": "Bearer root"}
     async with Stub() as engine, running(engine.url) as open_one:
         async with running(engine.url, admin={"tokens": {"admin": ["root"]}}) as guarded:
-            calls = (open_one, as_router), (open_one, {}), (guarded, as_router)
+            calls = (
+                (open_one, as_router),
+                (open_one, {}),
+                (open_one, as_router | {"origin": "null"}),
+                (guarded, as_router),
+            )
             answers = [(await router.admin("/v1/probe", query, headers)).json for router, headers in calls]
-    assert [list(answer) for answer in answers] == [["ranks", "peer_token"], ["ranks"], ["ranks"]]
+    assert [list(answer) for answer in answers] == [["ranks", "peer_token"], ["ranks"], ["ranks"], ["ranks"]]
 
 
-async def test_models_are_listed_through_a_sidecar_that_has_tenants_too():
-    tenants = {"secret": "a-long-secret", "keys": [{"name": "acme", "api_key": "acme-key"}]}
-    async with Stub(routes={"/v1/models": {"data": [{"id": "m"}]}}) as engine:
-        async with running(engine.url, tenants=tenants) as sidecar, running(through(sidecar), tenants=tenants) as front:
-            listed = await front.call("GET", f"{front.url}/v1/models", headers={"x-api-key": "acme-key"})
-            assert listed.json["data"] == [{"id": "m"}]
+@pytest.mark.parametrize("token", [None, "peer"])
+@pytest.mark.parametrize("has_stream", [False, True])
+async def test_models_are_known_through_a_sidecar_that_has_tenants_too(has_stream, token):
+    settings = {"tenants": TENANTS, "pool": {"model": "emulated"}}
+    admin = {"tokens": {"peer": [token], "admin": ["root"]}} if token else {}
+    async with Probed(routes=TUNED) as engine:
+        async with (
+            running(engine.url if has_stream else engine.endpoint, admin=admin, **settings) as sidecar,
+            running(through(sidecar, token=token), health={"interval": "1h"}, **settings) as front,
+        ):
+            assert (await front.complete("x", KEY, model="tuned")).status == 200
+            listed = await front.call("GET", f"{front.url}/v1/models", headers=KEY)
+            assert listed.json == {"object": "list"} | TUNED["/v1/models"]
             for headers in ({}, {"x-adp-peer-token": ""}, {"x-adp-peer-token": "wrong"}):
                 assert (await sidecar.call("GET", f"{sidecar.url}/v1/models", headers=headers)).status == 401
 
@@ -101,6 +171,36 @@ async def test_an_adapter_that_one_engine_of_a_sidecar_has_is_served_there():
             assert await sidecar.is_idle()
     assert [seen.json["model"] for seen in a.seen] == ["emulated"]
     assert [seen.json["model"] for seen in b.seen] == ["emulated", "tuned ü", "tuned ü"]
+
+
+async def test_a_sidecar_is_not_ejected_for_lacking_an_adapter():
+    async with Stub(routes=BASE) as a, Stub(routes=TUNED) as b, Stub(routes=BASE) as c:
+        async with running(a.url, b.url) as sidecar, running(through(sidecar), c.url, pool=IN_TURN) as front:
+            await sidecar.admin("/v1/ranks/b/0/drain", {})
+            assert {(await front.complete("x", model="tuned")).error_code for _ in range(6)} == {"no_healthy_rank"}
+            assert {(await front.complete("x")).rank for _ in range(4)} == {"a/0", "b/0"}
+
+
+async def test_a_sidecar_is_ejected_for_its_engines_503():
+    async def unavailable(request):
+        return web.Response(status=503, headers={"x-adp-reason": "from-an-engine"})
+
+    async with Stub(unavailable) as a, Stub() as b, running(a.url) as sidecar:
+        async with running(through(sidecar), b.url, pool=IN_TURN, health={"eject_after": 1}) as front:
+            assert (await front.complete("x")).status == 200
+            assert (await front.ranks())["a/0"]["state"] == "ejected"
+
+
+async def test_a_sidecar_searches_past_an_unreachable_engine_for_a_stored_response():
+    async def missing(request):
+        return web.json_response({}, status=404)
+
+    async with Stub(missing) as a, Stub() as b, Stub() as c:
+        async with running(a.url, b.url, c.url, pool=IN_TURN, health={"interval": "1h"}) as sidecar:
+            async with running(through(sidecar), pool=IN_TURN) as front:
+                await b.close()
+                body = {"model": "m", "input": "x", "previous_response_id": "resp_1"}
+                assert [(await front.post(body, "/v1/responses")).status for _ in range(3)] == [200] * 3
 
 
 @pytest.mark.parametrize("route", ["/v1/completions", "/v1/messages", "/v1/responses"])

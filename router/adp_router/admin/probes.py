@@ -54,7 +54,8 @@ class ProbeRoutes:
             prompt.scope = prompt.scope._replace(model=model.base, adapter=model.adapter)
         report = (await pool.prober.probe(prompt))[1] if pool.prober.targets else None
         found = match(pool.fleet, prompt, report)
-        token = self._own_peer_token if frames.ROUTER_HEADER in request.headers else None
+        is_router = frames.ROUTER_HEADER in request.headers and "origin" not in request.headers  # a web page is none
+        token = self._own_peer_token if is_router else None
         answer = json_form.write_answer(answers.rows(pool.dispatcher, found, None), found.reuse, token)
         return web.Response(body=answer, content_type="application/json")
 

@@ -12,7 +12,7 @@ from adp_router.discovery.found import DiscoveryError
 from adp_router.discovery.searches import look
 from adp_router.doctor import trials
 from adp_router.doctor.findings import Finding, Grade, failure, ok, quoted, skipped, warning
-from adp_router.doctor.peering import Peering
+from adp_router.doctor.peering import Peering, offered_token
 from adp_router.doctor.sources import Source, open_events, open_probe
 from adp_router.doctor.subject import Subject
 from adp_router.doctor.survey import Survey, advice, survey
@@ -70,8 +70,7 @@ class _Examination:
         self._ssl = None if endpoint.tls_in_use is None else endpoint.tls_in_use.context()
 
     async def run(self, stack: AsyncExitStack) -> AsyncIterator[Finding]:
-        endpoint = self._endpoint
-        peer_token = endpoint.cache.token if endpoint.engine == "adp-router" else None
+        endpoint, peer_token = self._endpoint, await self._peer_token()
         try:
             found = await survey(self._connect(endpoint.url, endpoint.api_key), endpoint.engine, peer_token)
         except CallError as error:
@@ -81,7 +80,7 @@ class _Examination:
             yield finding
             if finding.grade is Grade.FAILURE:
                 return
-        subject = self._subject(found, stack.enter_context(closing(Peering(endpoint.cache.token))))
+        subject = self._subject(found, stack.enter_context(closing(Peering(peer_token))))
         if endpoint.source == "probe":
             source = await open_probe(subject, self._connect)
         else:
@@ -96,6 +95,15 @@ class _Examination:
                     yield finding
             except CallError as error:
                 yield await _refused_trial(subject, error)
+
+    async def _peer_token(self) -> str | None:
+        endpoint = self._endpoint
+        if endpoint.engine != "adp-router":
+            return None
+        if endpoint.source != "probe":
+            return endpoint.cache.token
+        probe = self._connect(endpoint.probe_url, endpoint.probe_token)
+        return await offered_token(probe, self._pool.model) or endpoint.cache.token
 
     def _subject(self, found: Survey, peering: Peering) -> Subject:
         endpoint, facts = self._endpoint, found.facts

@@ -15,6 +15,10 @@ _ROUTER_ID = "doctor"
 _TIMEOUT_S = 5.0
 
 
+async def offered_token(probe: Client, model: str | None) -> str | None:
+    return await json_form.ask_for_peer_token(probe, _ROUTER_ID, model)
+
+
 class Peering:
     def __init__(self, token: str | None) -> None:
         self._token = token
@@ -27,16 +31,7 @@ class Peering:
         with suppress(CallError, TimeoutError):
             async with asyncio.timeout(_TIMEOUT_S):
                 await self._stream.open(probe.url, model, _ROUTER_ID, probe_token, probe.ssl)
-        if (hello := self._stream.hello) is not None:
-            self._token = hello.peer_token or self._token
-        return hello
-
-    async def ask_for_token(self, probe: Client, model: str) -> None:
-        """Where there is no hello to bring it."""
-        query = {"model": model, "tokens_b64": ""}
-        with suppress(CallError):
-            answer = await probe.post_json(json_form.ROUTE, query, {frames.ROUTER_HEADER: _ROUTER_ID})
-            self._token = json_form.read_peer_token(answer) or self._token
+        return self._stream.hello
 
     def close(self) -> None:
         self._stream.close()

@@ -62,8 +62,6 @@ async def open_probe(subject: Subject, connect: Connect) -> Source:
         return Source("probe", None, [_probe_failure(error)])
     if hello := await subject.peering.open(probe.client, subject.pool.model, config.probe_token):
         subject.block_size = hello.block_size or subject.block_size
-    elif config.engine == "adp-router":
-        await subject.peering.ask_for_token(probe.client, subject.model)
     sharing = [other for other in subject.pool.endpoints if _shares_probe(other, config)]
     if len(sharing) > 1 and not all(other.ranks or not other.can_be_pinned for other in sharing):
         fix = "give each of them its `ranks`"

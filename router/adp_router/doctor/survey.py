@@ -6,9 +6,8 @@ from typing import NamedTuple
 import msgspec
 
 from adp_router.engines.base import Facts, shaped
-from adp_router.engines.client import CallError, Client
+from adp_router.engines.client import CallError, Client, as_peer
 from adp_router.engines.registry import ENGINES
-from adp_router.probe.frames import PEER_TOKEN_HEADER
 
 _ENGINE_OF_OWNER = {"vllm": "vllm", "sglang": "sglang", "llamacpp": "llamacpp", "tensorrt_llm": "trtllm"}
 
@@ -54,9 +53,8 @@ async def survey(client: Client, engine: str | None = None, peer_token: str | No
     """Asks as the kind `engine` would be asked, if one is given. Raises `CallError` if it is down or refuses us."""
     await ENGINES[engine or "openai"](client).check_health()
     listed: list[ListedModel] = []
-    headers = {} if peer_token is None else {PEER_TOKEN_HEADER: peer_token}
     try:
-        listed = shaped(await client.get_json("/v1/models", headers), _Models).data
+        listed = shaped(await client.get_json("/v1/models", as_peer(peer_token)), _Models).data
     except CallError as error:
         if error.status in (401, 403):
             raise

@@ -6,7 +6,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 import msgspec
 
 from adp_router.config.schema import MAX_RANKS
-from adp_router.engines.client import CallError, Client
+from adp_router.engines.client import CallError, Client, as_peer
 from adp_router.prompts.apis import Api
 
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
@@ -73,9 +73,9 @@ class Engine:
     async def discover(self) -> Facts:
         return Facts()
 
-    async def adapters(self) -> dict[str, str]:
+    async def adapters(self, peer_token: str | None = None) -> dict[str, str]:
         """Each adapter's name, with its base model's."""
-        models = shaped(await self.client.get_json("/v1/models"), _Models).data[:_MAX_ADAPTERS]
+        models = shaped(await self.client.get_json("/v1/models", as_peer(peer_token)), _Models).data[:_MAX_ADAPTERS]
         return {model.id: model.parent for model in models if model.parent and model.parent != model.id}
 
     async def loads(self) -> dict[int, Load] | None:

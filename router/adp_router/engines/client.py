@@ -7,6 +7,11 @@ from typing import Any
 import aiohttp
 import orjson
 
+PEER_TOKEN_HEADER = "x-adp-peer-token"
+REASON_HEADER = "x-adp-reason"
+"""Marks a 503 that a router gives of its own accord."""
+FROZEN = "frozen"
+
 _MAX_REPLY_BYTES = 64 * 2**20
 _NO_ANSWER = (errno.EHOSTUNREACH, errno.ENETUNREACH, errno.EHOSTDOWN, errno.ETIMEDOUT)
 
@@ -20,7 +25,14 @@ class CallError(Exception):
 
 
 class SilenceError(CallError):
-    """A call had no answer in time, or its host has gone. Either way, nothing ends the connections that are open."""
+    """A call had no answer in time, its host has gone, or a sidecar says so of its engine.
+
+    Nothing then ends the connections that are open.
+    """
+
+
+def as_peer(token: str | None) -> dict[str, str]:
+    return {} if token is None else {PEER_TOKEN_HEADER: token}
 
 
 def open_session(idle_s: float) -> aiohttp.ClientSession:
@@ -88,5 +100,6 @@ class Client:
             kind = SilenceError if isinstance(error, OSError) and error.errno in _NO_ANSWER else CallError
             raise kind(f"{url} cannot be reached ({error})") from None
         if response.status != 200:
-            raise CallError(f"{url} answered {response.status}", response.status)
+            kind = SilenceError if response.headers.get(REASON_HEADER) == FROZEN else CallError
+            raise kind(f"{url} answered {response.status}", response.status)
         return bytes(reply)

@@ -132,7 +132,7 @@ class Monitor:
         self._reports_load = True
         with suppress(TimeoutError):  # only /health has to answer
             async with asyncio.timeout(_DISCOVERY_WAIT_S):
-                await asyncio.gather(self._discover(), self._list_adapters(), self._prepare_probe(self.endpoint))
+                await asyncio.gather(self._discover(), self._greet())
                 if not self.endpoint.probe_reports_load:
                     await self.read_load()
         await self._follow_events()
@@ -140,6 +140,13 @@ class Monitor:
         self.endpoint.is_frozen = self.endpoint.is_ejected = False
         self._set_health(healthy=True)
         _log.info("Endpoint %s is up, with %d rank(s).", self.endpoint.name, len(self.endpoint.ranks))
+
+    async def _greet(self) -> None:
+        if self.endpoint.config.engine == "adp-router":  # its probe may bring the token that opens its list
+            await self._prepare_probe(self.endpoint)
+            await self._list_adapters()
+        else:
+            await asyncio.gather(self._prepare_probe(self.endpoint), self._list_adapters())
 
     async def _discover(self) -> None:
         try:
@@ -162,7 +169,7 @@ class Monitor:
 
     async def _list_adapters(self) -> None:
         with suppress(CallError):
-            self._fleet.add_adapters(self.endpoint, await self.engine.adapters())
+            self._fleet.add_adapters(self.endpoint, await self.engine.adapters(self.endpoint.peer_token))
 
     async def _follow_events(self) -> None:
         await self._feeds.follow(self.endpoint, self.engine.client, self._facts.event_sources)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from itertools import compress
 from math import gcd
 from ssl import SSLContext
 
@@ -184,7 +183,6 @@ class Fleet:
         in_good_standing = up & self._mask(lambda rank: rank.endpoint.replica not in ejected)
         self.available: BoolArray = in_good_standing if in_good_standing.any() else up
         self.is_ready = bool(self.available.any())
-        self.replicas_up = len({rank.endpoint.replica for rank in compress(self.ranks, up.tolist())})
         self.common_block_size = gcd(*(rank.block_size or MIN_GRAIN for rank in self.ranks))
         self.grain = max(self.common_block_size, MIN_GRAIN)
         self.mirror_lanes: dict[int, IntArray] = {}

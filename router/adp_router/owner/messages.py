@@ -22,8 +22,6 @@ class FrontChoice(Struct):
     ticket: int
     matched_tokens: int
     max_hold_s: float
-    can_move: bool
-    """The front has another replica to try."""
 
 
 class Ask(Struct):
@@ -70,8 +68,6 @@ class Grant(Struct):
     """Set for a sidecar that honours our choice."""
     ticket: int
     max_hold_s: float
-    can_move: bool
-    """Another replica is up."""
 
 
 class Outcome(Struct):

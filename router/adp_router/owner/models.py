@@ -4,12 +4,11 @@ import asyncio
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from adp_router.engines.client import CallError
+from adp_router.engines.client import CallError, as_peer
 from adp_router.fleet.monitor import Monitor
 from adp_router.owner.catalog import Model
 from adp_router.owner.messages import RefusedError
 from adp_router.owner.pool import Pool
-from adp_router.probe.frames import PEER_TOKEN_HEADER
 
 _WAIT_S = 2.0
 
@@ -44,8 +43,7 @@ async def list_models(
 
 async def _list(monitor: Monitor, headers: dict[str, str]) -> list[dict[str, Any]] | None:
     """None if the key is refused."""
-    if (token := monitor.endpoint.peer_token) is not None:
-        headers = headers | {PEER_TOKEN_HEADER: token}
+    headers = headers | as_peer(monitor.endpoint.peer_token)
     try:
         async with asyncio.timeout(_WAIT_S):
             reply = await monitor.engine.client.get_json("/v1/models", headers)

@@ -141,7 +141,6 @@ class Owner:
             endpoint.peer_token,
             job.ticket,
             max(pool.fleet.config.policy.max_hold - (lease.placed_s - job.arrived_s), 0),
-            pool.fleet.replicas_up > 1 or (ask.choice is not None and ask.choice.can_move),
         )
 
     def first_token(self, key: int) -> None:

@@ -205,7 +205,7 @@ class Pool:
         while True:
             await asyncio.sleep(_REFRESH_S)
             if self.dispatcher.lacks_room or self.prober.some_are_down:
-                await self.prober.refresh()
+                await self.prober.refresh(of_all=self.dispatcher.lacks_room)
                 self.queue.stir()
 
     async def _save_snapshots(self, interval_s: float) -> None:

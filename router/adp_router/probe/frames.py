@@ -16,7 +16,6 @@ from adp_router.fleet.reusing import REUSE_NAMES
 ROUTE = "/v1/probe/stream"
 PROTOCOL = "adp-probe/1"
 ROUTER_HEADER = "x-adp-router"
-PEER_TOKEN_HEADER = "x-adp-peer-token"
 VERSION = 1
 MAX_FRAME_BYTES = 64 * 2**20
 MAX_QUERY_TOKENS = 2**22

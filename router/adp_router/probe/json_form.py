@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from adp_policies import IntArray
 from adp_router.cache.keys import Prompt, Scope
 from adp_router.config.schema import MAX_RANKS
+from adp_router.engines.client import CallError, Client
 from adp_router.fleet.ranks import LOAD_NAMES
 from adp_router.fleet.reusing import REUSE_NAMES
 from adp_router.probe import frames
@@ -93,6 +94,15 @@ def write_answer(rows: NDArray[np.int32], reuse: IntArray | None, peer_token: st
         for rank, tokens in zip(ranks, reuse.T.tolist(), strict=True):
             rank.update(zip(REUSE_NAMES, tokens, strict=True))
     return orjson.dumps({"ranks": ranks} if peer_token is None else {"ranks": ranks, "peer_token": peer_token})
+
+
+async def ask_for_peer_token(probe: Client, router_id: str, model: str | None) -> str | None:
+    """Where there is no hello to bring it."""
+    query = {"model": model or "", "tokens_b64": ""}
+    try:
+        return read_peer_token(await probe.post_json(ROUTE, query, {frames.ROUTER_HEADER: router_id}))
+    except CallError:
+        return None
 
 
 def read_peer_token(answer: object) -> str | None:

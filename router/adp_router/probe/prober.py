@@ -12,7 +12,7 @@ from adp_policies import BoolArray, IntArray
 from adp_router.cache.keys import Prompt, Scope
 from adp_router.engines.client import Client
 from adp_router.fleet.matching import ProbeReport
-from adp_router.fleet.ranks import Endpoint, Fleet
+from adp_router.fleet.ranks import Endpoint, Fleet, Rank
 from adp_router.probe import frames
 from adp_router.probe.rounds import Round, Seating
 from adp_router.probe.target import Target
@@ -23,6 +23,7 @@ _CALL_TIMEOUT_S = 2.0  # a JSON call outlives the deadline: cutting it off would
 _STALL_S = 0.005
 _AFTER_STALL_S = 0.002
 _MAX_ROUND = 64
+_DOWN_FOR_S = 5.0
 _HELLO = attrgetter("hello")
 
 
@@ -44,9 +45,10 @@ class Prober:
         self._open: dict[int, Round] = {}
         """By each of its tickets."""
         self._tasks = Tasks()
-        self.some_are_down = False
+        self._heard_down_s: dict[Rank, float] = {}
+        """When each rank that counts as down was last reported so."""
         self._last_was_plain = False
-        self._last_scope: Scope | None = None
+        self._last_model: str | None = None
         self._session = session
         self._router_id = router_id
         self.targets: list[Target] = []
@@ -56,6 +58,10 @@ class Prober:
         """The tasks that keep the streams open, once started."""
         self._follow_fleet()
         fleet.watchers.append(self._follow_fleet)
+
+    @property
+    def some_are_down(self) -> bool:
+        return bool(self._heard_down_s)
 
     def start(self) -> None:
         self._keepers = {}
@@ -76,17 +82,17 @@ class Prober:
         return {endpoint for target in targets for endpoint in target.endpoints}
 
     async def prepare(self, endpoint: Endpoint) -> None:
-        """Open the stream of an endpoint that is about to be used, if it offers one."""
+        """Open the stream of an endpoint that is about to be used, and get its peer token, if it offers them."""
         for target in self.targets:
             if endpoint in target.endpoints:
-                await target.connect()
+                await target.prepare(endpoint)
 
     async def probe(self, prompt: Prompt, ranks: BoolArray | None = None) -> tuple[int, ProbeReport | None]:
         """Gives the query's ticket and the matches, and brings the fleet's foreign load up to date.
 
         With `ranks`, only their endpoints are asked.
         """
-        self._last_scope = prompt.scope
+        self._last_model = prompt.scope.model
         ticket, future = self._join(prompt, ranks)
         report = await future
         if report is None and ranks is None:  # ranks came or went meanwhile
@@ -94,12 +100,15 @@ class Prober:
             report = await future
         return ticket, report
 
-    async def refresh(self) -> None:
-        """Ask for load and health alone, in a scope that the endpoints have been asked about before."""
-        if self.targets and self._last_scope is not None:
-            await self.probe(Prompt.unread(self._last_scope, 0))
+    async def refresh(self, *, of_all: bool) -> None:
+        """Ask for load and health alone: all endpoints, or those that have called a rank down."""
+        if self.targets and self._last_model is not None:
+            ranks = np.full(len(self._fleet.ranks), of_all)
+            await self._join(Prompt.unread(Scope(self._last_model), 0), ranks, is_refresh=True)[1]
 
-    def _join(self, prompt: Prompt, ranks: BoolArray | None) -> tuple[int, asyncio.Future[ProbeReport | None]]:
+    def _join(
+        self, prompt: Prompt, ranks: BoolArray | None, *, is_refresh: bool = False
+    ) -> tuple[int, asyncio.Future[ProbeReport | None]]:
         """Where one slow JSON call would hold up the others, or the targets differ, a query is a round by itself."""
         round_ = self._next_round
         is_alone = ranks is not None or (round_ is None and not all(map(_HELLO, self._healthy)))
@@ -110,6 +119,7 @@ class Prober:
         round_.prompts.append(prompt)
         round_.futures.append(future := self._loop.create_future())
         if is_alone:
+            round_.is_refresh = is_refresh
             self._send(round_, ranks)
         elif self._next_round is None:
             self._next_round = round_
@@ -130,7 +140,7 @@ class Prober:
             if reason is None:
                 round_.due[target] = queries
             else:
-                self._count_failure(target, reason, queries)
+                self._count_failure(round_, target, reason, queries)
         if not round_.due:
             self._finish(round_)
             return
@@ -148,8 +158,7 @@ class Prober:
 
     def _targets_of(self, ranks: BoolArray) -> list[Target]:
         chosen = {self._fleet.ranks[at].endpoint for at in ranks.nonzero()[0].tolist()}
-        if self.some_are_down:  # or nothing would ever show that they are up again
-            chosen |= {rank.endpoint for rank in self._fleet.ranks if rank.reported_down}
+        chosen |= {rank.endpoint for rank in self._heard_down_s}  # or nothing would show that they are up again
         return [target for target in self._healthy if not chosen.isdisjoint(target.endpoints)]
 
     def _expire(self, round_: Round, deadline_s: float | None) -> None:
@@ -158,7 +167,7 @@ class Prober:
             round_.timer = self._loop.call_later(_AFTER_STALL_S, self._expire, round_, None)
             return
         for target, queries in round_.due.items():
-            self._count_failure(target, "timeout", queries)
+            self._count_failure(round_, target, "timeout", queries)
         self._finish(round_)
 
     def _deliver(self, target: Target, ticket: int, queries: int, rows: bytes | str) -> None:
@@ -170,7 +179,7 @@ class Prober:
                 at = ticket - round_.first_ticket
                 taken = min(queries, len(round_.prompts) - at)
                 if isinstance(rows, str):
-                    self._count_failure(target, rows, taken)
+                    self._count_failure(round_, target, rows, taken)
                 else:
                     round_.take(target, at, taken, rows[: taken * size])
                 if (owed := round_.due.pop(target) - taken) > 0:
@@ -200,7 +209,7 @@ class Prober:
         fleet = self._fleet
         table, is_plain = round_.answers()
         was_plain, self._last_was_plain = self._last_was_plain, is_plain
-        if not (is_plain and was_plain) or self._some_are_direct or self.some_are_down:
+        if not (is_plain and was_plain) or self._some_are_direct or self._heard_down_s:
             return [
                 ProbeReport(fleet.layout, rows[frames.MATCHED], rows[frames.PENDING], self._take_load(rows, round_))
                 for rows in table
@@ -226,24 +235,27 @@ class Prober:
         for target in self._healthy if round_.asked is None else self._targets_of(round_.asked):
             for endpoint in target.endpoints:
                 endpoint.probe_reports_load = bool(has_load[endpoint.ranks[0].index])
-        down = flags & frames.DOWN != 0
-        if self.some_are_down and round_.asked is not None:  # an endpoint that was not asked has not recovered
-            unheard = flags & frames.ANSWERED == 0
-            down |= unheard & [rank.reported_down for rank in fleet.ranks]
-        if self.some_are_down or down.any():
-            self._mark_down(down.tolist())
+        if self._heard_down_s or (flags & frames.DOWN).any():
+            self._mark_down(flags.tolist())
         blind = asked & fleet.available & (flags & frames.ANSWERED == 0)
         return blind if blind.any() else None
 
-    def _mark_down(self, down: list[bool]) -> None:
-        self.some_are_down = any(down)
-        if down != [rank.reported_down for rank in self._fleet.ranks]:
-            for rank, is_down in zip(self._fleet.ranks, down, strict=True):
-                rank.reported_down = is_down
+    def _mark_down(self, flags: list[int]) -> None:
+        """A late answer is no sign of recovery. But a probe that stays dead must not keep its rank out."""
+        now_s, earlier, self._heard_down_s = self._clock(), self._heard_down_s, {}
+        for rank, flag in zip(self._fleet.ranks, flags, strict=True):
+            if flag & frames.DOWN:
+                self._heard_down_s[rank] = now_s
+            elif not flag & frames.ANSWERED and rank in earlier and now_s - earlier[rank] < _DOWN_FOR_S:
+                self._heard_down_s[rank] = earlier[rank]
+        if changed := earlier.keys() ^ self._heard_down_s.keys():
+            for rank in changed:
+                rank.reported_down = rank in self._heard_down_s
             self._fleet.refresh()
 
-    def _count_failure(self, target: Target, reason: str, queries: int) -> None:
-        self._metrics.probe_failures(self._fleet.name, target.name, reason).inc(queries)
+    def _count_failure(self, round_: Round, target: Target, reason: str, queries: int) -> None:
+        if not round_.is_refresh:
+            self._metrics.probe_failures(self._fleet.name, target.name, reason).inc(queries)
 
     def _follow_endpoints(self) -> None:
         """A target stays, with its stream, for as long as nothing that it was made from changes."""

@@ -41,6 +41,8 @@ class Round:
         self.futures: list[asyncio.Future[ProbeReport | None]] = []
         self.asked: BoolArray | None = None
         """The ranks whose endpoints are asked, if not all."""
+        self.is_refresh = False
+        """No request is behind it."""
         self.due: dict[Any, int] = {}
         """How many answers each target still owes."""
         self.timer: asyncio.TimerHandle | None = None

@@ -93,6 +93,12 @@ class Target:
             if any(endpoint.healthy for endpoint in self.endpoints):
                 await self.connect()
 
+    async def prepare(self, endpoint: Endpoint) -> None:
+        await self.connect()
+        if self.hello is None and endpoint.config.engine == "adp-router":
+            model = self._fleet.config.model
+            endpoint.offered_token = await json_form.ask_for_peer_token(self._client, self._router_id, model)
+
     async def connect(self) -> None:
         async with self._connecting:
             if self.hello is not None:

@@ -75,7 +75,7 @@ class Delivery:
             if exchange is not None and (failed is None or reason != "response_elsewhere"):
                 failed = exchange  # a server that does not store the response says less than one that failed
             attempts -= reason not in ("connect", "response_elsewhere")
-            is_for_front = ask.choice is not None and reason != "response_elsewhere"
+            is_for_front = ask.choice is not None and ask.previous_response is None
             if not attempts or is_for_front or (self._order.api is None and reason != "connect"):
                 return self._conclude(failed)
             ask.tried, ask.retry = (*ask.tried, record.rank), reason
@@ -179,7 +179,7 @@ class Delivery:
         if status == 500:
             record.erred_ranks += (record.rank,)
         is_fault = status in (502, 503, 504) or (ended_by != "complete" and status < 400)
-        outcome = _FAULT if is_fault else _NO_OUTCOME
+        outcome = _FAULT if is_fault and not exchange.is_refusal else _NO_OUTCOME
         if exchange.has_replied:
             return outcome, None
         return outcome, _REASON_OF_STATUS.get(status) or ("timeout" if ended_by == "timeout" else "reset")

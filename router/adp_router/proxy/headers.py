@@ -98,8 +98,7 @@ def for_sidecar(grant: Grant, router_id: str, ask: Ask) -> bytes:
         f"x-adp-matched-tokens: {grant.matched_tokens}\r\n"
         f"x-adp-streams: {ask.streams:d}\r\n"
         f"x-adp-priority: {ask.priority + _PRIORITY_OFFSET}\r\n"
-        f"x-adp-max-hold-ms: {int(grant.max_hold_s * 1000)}\r\n"
-        f"x-adp-can-move: {grant.can_move:d}\r\n{of_adapter}"
+        f"x-adp-max-hold-ms: {int(grant.max_hold_s * 1000)}\r\n{of_adapter}"
     ).encode()
 
 
@@ -120,8 +119,8 @@ def from_peer(read: dict[bytes, bytes], peer_tokens: Sequence[str]) -> FromPeer 
 
     prompt_tokens = count(b"prompt-tokens")
     matched_tokens = count(b"matched-tokens", prompt_tokens)
-    hold_s, can_move = count(b"max-hold-ms") / 1000, bool(count(b"can-move"))
-    choice = FrontChoice(word(b"router"), count(b"rank"), count(b"ticket", 2**64), matched_tokens, hold_s, can_move)
+    hold_s = count(b"max-hold-ms") / 1000
+    choice = FrontChoice(word(b"router"), count(b"rank"), count(b"ticket", 2**64), matched_tokens, hold_s)
     model, adapter = (unquote(read.get(name, b"")) or None for name in (b"x-adp-model", b"x-adp-adapter"))
     priority = count(b"priority", 2 * _PRIORITY_OFFSET, b"%d" % _PRIORITY_OFFSET) - _PRIORITY_OFFSET
     return FromPeer(word(b"request-id"), model, adapter, prompt_tokens, bool(count(b"streams")), priority, choice)

@@ -8,10 +8,10 @@ from msgspec import Struct
 
 from adp_router.cache.keys import Prompt, Scope
 from adp_router.config.schema import UNSALTED_ENGINES, Config
+from adp_router.engines.client import PEER_TOKEN_HEADER
 from adp_router.owner.catalog import Model
 from adp_router.owner.messages import Ask, OwnerLink, RefusedError
 from adp_router.owner.request_record import RequestRecord
-from adp_router.probe.frames import PEER_TOKEN_HEADER
 from adp_router.prompts.apis import Api
 from adp_router.prompts.reader import PromptReader
 from adp_router.proxy import bodies, isolation

@@ -8,6 +8,7 @@ from typing import Any
 
 from aiohttp import web
 
+from adp_router.engines.client import FROZEN, REASON_HEADER
 from adp_router.owner.messages import OwnerLink, RefusedError
 from adp_router.owner.request_record import CLIENT_LEFT, RequestRecord
 from adp_router.prompts.apis import Api
@@ -67,7 +68,7 @@ class Listener:
         if api is not None and method == "POST":
             return await self._route(request, route, api)
         if route == "/health" and method in ("GET", "HEAD"):
-            return web.Response(status=200 if self._owner.catalog.is_ready and not self.is_draining else 503)
+            return self._health()
         is_forwarded = route in self.intake.config.forward_routes and route != "/v1/models"
         if is_forwarded and api is None and method in _FORWARDED_METHODS:
             return await self._route(request, route, None)
@@ -83,6 +84,13 @@ class Listener:
         finally:
             record.duration_s = self._clock() - record.arrived_s
             self._owner.finish(next(KEYS), record)
+
+    def _health(self) -> web.Response:
+        catalog = self._owner.catalog
+        if catalog.is_ready:
+            return web.Response(status=503 if self.is_draining else 200)
+        is_frozen = any(listing.frozen_urls for listing in catalog.pools.values())
+        return web.Response(status=503, headers={REASON_HEADER: FROZEN} if is_frozen else None)
 
     async def _list_models(self, request: web.BaseRequest, record: RequestRecord) -> web.StreamResponse:
         tenants = self.intake.tenants
