@@ -21,6 +21,10 @@ TENANTS = {"secret": "a-long-secret", "keys": [{"name": "acme", "api_key": "acme
 KEY = {"x-api-key": "acme-key"}
 
 
+def pools(**engines):
+    return [{"model": model, "endpoints": [{"name": "a", "url": engine.url}]} for model, engine in engines.items()]
+
+
 class Probed(Stub):
     """Its probe says `healthy`, or fails while that is None."""
 
@@ -87,14 +91,9 @@ async def test_a_request_leaves_the_queue_when_that_of_another_front_ends():
             assert [(await reply).status for reply in (first, second)] == [200, 200]
 
 
-@pytest.mark.parametrize("has_other_pool", [False, True])
-async def test_a_request_leaves_a_sidecars_frozen_engine_for_a_replica_that_came_up_later(has_other_pool):
+async def test_a_request_leaves_a_sidecars_frozen_engine_for_a_replica_that_came_up_later():
     async with Stub(never) as frozen, Stub() as good:
-        pools = [
-            {"model": model, "endpoints": [{"name": "a", "url": engine.url}]}
-            for model, engine in [("emulated", frozen), ("other", good)][: 1 + has_other_pool]
-        ]
-        async with running(pools=pools, health=SOON_FROZEN) as sidecar:
+        async with running(frozen.url, health=SOON_FROZEN) as sidecar:
             async with running(through(sidecar), good.url, pool={"model": "emulated"}) as front:
                 await front.admin("/v1/ranks/b/0/drain", {})
                 request = asyncio.create_task(front.complete("x"))
@@ -118,6 +117,25 @@ async def test_a_request_waits_for_a_sidecars_frozen_engine_once_the_other_repli
                 router.router.frontend.relay.sweep(0)
             engine.gate.set()
             assert (await reply).status == 200
+
+
+@pytest.mark.parametrize("other_is", ["in_another_pool", "drained"])
+async def test_a_sidecar_with_an_engine_that_answers_neither_calls_itself_frozen_nor_gives_up(other_is):
+    async with Stub() as engine, Stub() as other:
+        settings = {} if other_is == "drained" else {"pools": pools(emulated=engine, other=other)}
+        async with running(engine.url, other.url, health=SOON_FROZEN, **settings) as sidecar:
+            await sidecar.admin("/v1/ranks/b/0/drain", {})
+            async with running(through(sidecar), pool={"model": "emulated"}, wait=False) as front:
+                await until(lambda: front.router.owner.catalog.is_ready)
+                engine.gate.clear()
+                reply = asyncio.create_task(front.complete("x"))
+                await until(lambda: engine.active)
+                engine.routes["/health"] = never
+                await until(lambda: any(pool.frozen_urls for pool in sidecar.router.owner.catalog.pools.values()))
+                sidecar.router.frontend.relay.sweep(0)
+                assert "x-adp-frozen" not in (await sidecar.call("GET", f"{sidecar.url}/health")).headers
+                engine.gate.set()
+                assert (await reply).status == 200
 
 
 @pytest.mark.parametrize("source", ["probe", "learned"])
@@ -181,14 +199,31 @@ async def test_a_sidecar_is_not_ejected_for_lacking_an_adapter():
             assert {(await front.complete("x")).rank for _ in range(4)} == {"a/0", "b/0"}
 
 
-async def test_a_sidecar_is_ejected_for_its_engines_503():
-    async def unavailable(request):
-        return web.Response(status=503, headers={"x-adp-reason": "from-an-engine"})
+async def test_a_sidecar_is_ejected_for_lacking_a_rank():
+    async with Stub() as a, Stub() as b, running(a.url) as sidecar:
+        async with running(through(sidecar) | {"ranks": 2}, b.url, pool=IN_TURN, health={"eject_after": 1}) as front:
+            assert [(await front.complete("x")).status for _ in range(2)] == [200, 200]
+            assert (await front.ranks())["a/1"]["state"] == "ejected"
 
-    async with Stub(unavailable) as a, Stub() as b, running(a.url) as sidecar:
-        async with running(through(sidecar), b.url, pool=IN_TURN, health={"eject_after": 1}) as front:
-            assert (await front.complete("x")).status == 200
-            assert (await front.ranks())["a/0"]["state"] == "ejected"
+
+async def test_a_sidecars_adapters_are_known_though_its_probe_hangs():
+    async with Stub(routes=TUNED | {"/v1/probe": never, "/v1/probe/stream": never}) as sidecar:
+        endpoint = {"url": sidecar.url, "engine": "adp-router", "cache": {"url": sidecar.url}}
+        async with running(
+            endpoint, pool={"model": "emulated", "probe_timeout": "10ms"}, health={"interval": "1h"}
+        ) as front:
+            assert (await front.complete("x", model="tuned")).status == 200
+
+
+async def test_a_front_with_no_model_gets_the_token_of_a_sidecar_with_several_pools():
+    async with (
+        Stub(routes=BASE) as a,
+        Stub() as b,
+        running(pools=pools(emulated=a, other=b), tenants=TENANTS) as sidecar,
+    ):
+        async with running(through(sidecar), tenants=TENANTS) as front:
+            listed = await front.call("GET", f"{front.url}/v1/models", headers=KEY)
+    assert [model["id"] for model in listed.json["data"]] == ["emulated", "other"]
 
 
 async def test_a_sidecar_searches_past_an_unreachable_engine_for_a_stored_response():

@@ -14,7 +14,7 @@ from adp_router.probe import frames, json_form
 from adp_router.probe.stream_server import ServedStream
 from adp_router.proxy.bodies import read_body
 from adp_router.proxy.headers import bearer_token, is_among
-from adp_router.proxy.replies import Relayed
+from adp_router.proxy.replies import Relayed, json_reply
 
 _MAX_STREAMS = 1024
 
@@ -45,7 +45,11 @@ class ProbeRoutes:
         except json_form.MalformedError as error:
             raise RefusedError(422, "invalid_probe", f"The probe is malformed: {error}.") from None
         model = self._owner.catalog.resolve(prompt.scope.model or None)
+        is_router = frames.ROUTER_HEADER in request.headers and "origin" not in request.headers  # a web page is none
+        token = self._own_peer_token if is_router else None
         if model is None and len(self._owner.pools) > 1:
+            if token is not None and not (prompt.scope.model or prompt.known):  # it asks for the token alone
+                return json_reply({"ranks": [], "peer_token": token})
             raise RefusedError(404, "model_not_found", "No pool serves the probe's model.")
         pool = self._owner.pools[0] if model is None else self._owner.pool_named[model.pool]
         if model is None:
@@ -54,8 +58,6 @@ class ProbeRoutes:
             prompt.scope = prompt.scope._replace(model=model.base, adapter=model.adapter)
         report = (await pool.prober.probe(prompt))[1] if pool.prober.targets else None
         found = match(pool.fleet, prompt, report)
-        is_router = frames.ROUTER_HEADER in request.headers and "origin" not in request.headers  # a web page is none
-        token = self._own_peer_token if is_router else None
         answer = json_form.write_answer(answers.rows(pool.dispatcher, found, None), found.reuse, token)
         return web.Response(body=answer, content_type="application/json")
 

@@ -8,9 +8,7 @@ import aiohttp
 import orjson
 
 PEER_TOKEN_HEADER = "x-adp-peer-token"
-REASON_HEADER = "x-adp-reason"
-"""Marks a 503 that a router gives of its own accord."""
-FROZEN = "frozen"
+FROZEN_HEADER = "x-adp-frozen"
 
 _MAX_REPLY_BYTES = 64 * 2**20
 _NO_ANSWER = (errno.EHOSTUNREACH, errno.ENETUNREACH, errno.EHOSTDOWN, errno.ETIMEDOUT)
@@ -100,6 +98,6 @@ class Client:
             kind = SilenceError if isinstance(error, OSError) and error.errno in _NO_ANSWER else CallError
             raise kind(f"{url} cannot be reached ({error})") from None
         if response.status != 200:
-            kind = SilenceError if response.headers.get(REASON_HEADER) == FROZEN else CallError
+            kind = SilenceError if FROZEN_HEADER in response.headers else CallError
             raise kind(f"{url} answered {response.status}", response.status)
         return bytes(reply)

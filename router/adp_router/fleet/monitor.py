@@ -142,11 +142,10 @@ class Monitor:
         _log.info("Endpoint %s is up, with %d rank(s).", self.endpoint.name, len(self.endpoint.ranks))
 
     async def _greet(self) -> None:
-        if self.endpoint.config.engine == "adp-router":  # its probe may bring the token that opens its list
-            await self._prepare_probe(self.endpoint)
+        token = self.endpoint.peer_token
+        await asyncio.gather(self._prepare_probe(self.endpoint), self._list_adapters())
+        if self.endpoint.peer_token != token:  # a sidecar with tenants lists its models only to a peer
             await self._list_adapters()
-        else:
-            await asyncio.gather(self._prepare_probe(self.endpoint), self._list_adapters())
 
     async def _discover(self) -> None:
         try:

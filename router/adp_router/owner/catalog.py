@@ -24,6 +24,8 @@ class Listing(NamedTuple):
     is_ready: bool
     frozen_urls: frozenset[str]
     """Those of replicas that have stopped answering, including removed ones that still have requests."""
+    is_frozen: bool
+    """Some have, and no other replica is left that could be working on a request."""
 
 
 class Catalog(NamedTuple):

@@ -116,10 +116,11 @@ class Pool:
 
     def listing(self) -> Listing:
         fleet = self.fleet
-        taken_over = (endpoint.config.url for endpoint in fleet.endpoints if endpoint.healthy)
-        frozen_urls = _frozen_urls(fleet.endpoints) | _frozen_urls(self._leaving).difference(taken_over)
+        healthy = {endpoint.config.url for endpoint in fleet.endpoints if endpoint.healthy}
+        frozen_urls = _frozen_urls(fleet.endpoints) | (_frozen_urls(self._leaving) - healthy)
         is_ready = fleet.is_ready and not self._is_looking
-        return Listing(fleet.config.model, fleet.config.dialect, fleet.adapters, is_ready, frozen_urls)
+        is_frozen = bool(frozen_urls) and healthy <= frozen_urls
+        return Listing(fleet.config.model, fleet.config.dialect, fleet.adapters, is_ready, frozen_urls, is_frozen)
 
     def blame(self, rank: Rank) -> None:
         if self.standing.note_failure(rank):

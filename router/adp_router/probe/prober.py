@@ -12,7 +12,7 @@ from adp_policies import BoolArray, IntArray
 from adp_router.cache.keys import Prompt, Scope
 from adp_router.engines.client import Client
 from adp_router.fleet.matching import ProbeReport
-from adp_router.fleet.ranks import Endpoint, Fleet, Rank
+from adp_router.fleet.ranks import GONE, Endpoint, Fleet, Rank
 from adp_router.probe import frames
 from adp_router.probe.rounds import Round, Seating
 from adp_router.probe.target import Target
@@ -295,6 +295,7 @@ class Prober:
     def _follow_fleet(self) -> None:
         self._follow_endpoints()
         ranks = self._fleet.ranks
+        self._heard_down_s = {rank: at_s for rank, at_s in self._heard_down_s.items() if rank.index != GONE}
         self._healthy = [target for target in self.targets if any(one.healthy for one in target.endpoints)]
         self._probed = np.array([rank.endpoint.config.source == "probe" for rank in ranks], np.bool_)
         self._direct = np.array([rank.endpoint.config.engine != "adp-router" for rank in ranks], np.bool_)

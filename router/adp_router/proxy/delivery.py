@@ -99,6 +99,8 @@ class Delivery:
             exchange, self._exchange = self._exchange, None  # it refers back to this, and would wait for the collector
             if exchange is not None:
                 outcome, reason = self._judge(exchange)
+                if exchange.status == 503 and grant.is_sidecar and ask.prompt.scope.adapter is not None:
+                    outcome = _NO_OUTCOME  # the only engine that has the adapter may be another rank's, and drained
                 if exchange.has_replied:
                     record.ended_by = exchange.ended_by or "client"
             self._owner.settle(self._key, outcome)
@@ -179,7 +181,7 @@ class Delivery:
         if status == 500:
             record.erred_ranks += (record.rank,)
         is_fault = status in (502, 503, 504) or (ended_by != "complete" and status < 400)
-        outcome = _FAULT if is_fault and not exchange.is_refusal else _NO_OUTCOME
+        outcome = _FAULT if is_fault else _NO_OUTCOME
         if exchange.has_replied:
             return outcome, None
         return outcome, _REASON_OF_STATUS.get(status) or ("timeout" if ended_by == "timeout" else "reset")

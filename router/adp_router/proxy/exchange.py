@@ -12,7 +12,6 @@ from aiohttp import HttpVersion11, web
 from msgspec import Struct
 
 from adp_router.config.sections import TimeoutsConfig
-from adp_router.engines.client import REASON_HEADER
 from adp_router.proxy.headers import HOP_BY_HOP, OURS, REQUEST_ID, named_by_connection
 from adp_router.proxy.rewriting import Rewriter, StreamForm
 from adp_router.proxy.upstream import Connection
@@ -228,11 +227,6 @@ class Exchange:
     @property
     def _is_bare_head(self) -> bool:
         return self._awaits_first_token and not self.has_replied and not self.opening
-
-    @property
-    def is_refusal(self) -> bool:
-        """A sidecar has turned the request away, and no engine has seen it."""
-        return self.status == 503 and REASON_HEADER.encode() in self._values
 
     @property
     def has_begun(self) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 from aiohttp import web
 
-from adp_router.engines.client import FROZEN, REASON_HEADER
+from adp_router.engines.client import FROZEN_HEADER
 from adp_router.owner.messages import OwnerLink, RefusedError
 from adp_router.owner.request_record import CLIENT_LEFT, RequestRecord
 from adp_router.prompts.apis import Api
@@ -89,8 +89,8 @@ class Listener:
         catalog = self._owner.catalog
         if catalog.is_ready:
             return web.Response(status=503 if self.is_draining else 200)
-        is_frozen = any(listing.frozen_urls for listing in catalog.pools.values())
-        return web.Response(status=503, headers={REASON_HEADER: FROZEN} if is_frozen else None)
+        is_frozen = all(listing.is_frozen for listing in catalog.pools.values())
+        return web.Response(status=503, headers={FROZEN_HEADER: "1"} if is_frozen else None)
 
     async def _list_models(self, request: web.BaseRequest, record: RequestRecord) -> web.StreamResponse:
         tenants = self.intake.tenants

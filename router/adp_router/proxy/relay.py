@@ -61,12 +61,7 @@ class Relay:
 
     def _leave_frozen_ranks(self) -> None:
         """Give up on a reply that has not begun, where its replica has stopped answering and another could serve."""
-        catalog = self._owner.catalog
-        # A front knows best whether another could, but it hears of the freeze only from a health check that fails.
-        is_hidden = catalog.is_ready or not self.keeps_clients
-        for pool, listing in catalog.pools.items():
-            for exchange, (ask, grant) in self.exchanges.items() if listing.frozen_urls else ():
-                is_frozen = ask.pool == pool and grant.address.url in listing.frozen_urls
-                can_move = listing.is_ready or (ask.choice is not None and is_hidden)
-                if is_frozen and can_move and not exchange.has_begun:
+        for pool, listing in self._owner.catalog.pools.items():
+            for exchange, (ask, grant) in self.exchanges.items() if listing.frozen_urls and listing.is_ready else ():
+                if ask.pool == pool and grant.address.url in listing.frozen_urls and not exchange.has_begun:
                     exchange.give_up()

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 import orjson
 from aiohttp import web
 
-from adp_router.engines.client import REASON_HEADER
 from adp_router.owner.messages import RefusedError
 from adp_router.prompts.apis import Api
 
@@ -54,8 +53,6 @@ def refusal(
         body = {"error": {"message": message, "type": kind, "param": None, "code": error.code}}
         body |= {"type": "error"} if for_any_api else {}
     headers = {"retry-after": str(error.retry_after_s)} if status in (429, 503) else {}
-    if status == 503:
-        headers[REASON_HEADER] = error.code
     if status == 401:
         headers["www-authenticate"] = "Bearer"
     reply = json_reply(body, status, headers | ({"x-request-id": request_id} if request_id else {}))
