@@ -216,6 +216,7 @@ async def test_a_tenant_named_by_a_gateway_has_one_salt_on_every_path(through_si
                     "cache": {"url": sidecar.admin_url, "token": "p"},
                 }
             async with running(endpoint, tenants=settings) as router:
+                probes.clear()  # of the empty one that asks for the peer token
                 for api in Api:
                     assert (await router.post({"prompt": ids(40), "input": "x"}, api.value, vouched)).status == 200
                 await router.complete(ids(40), ACME)
