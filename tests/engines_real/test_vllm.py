@@ -132,13 +132,14 @@ def test_responses_and_messages_pass_with_their_sdks(vllm, tmp_path):
 def test_a_snapshot_outlasts_the_replay_buffer(vllm, tmp_path):
     rng, settings = Random(4), {"snapshots": {"folder": os.fspath(tmp_path / "mirrors")}}
     hot = Chat(salt="hot").add_turn(rng)
-    with mirroring(tmp_path, vllm, PROMPTS, **settings) as router, connect(router.url) as client:
+    pool = PROMPTS | {"policy": {"costs": {"uncached_tokens": {}}}}  # the default would copy so popular a prefix
+    with mirroring(tmp_path, vllm, pool, **settings) as router, connect(router.url) as client:
         hot.send(client)
         for number in range(3 * REPLAY_BATCHES):  # each makes a batch of events on the same rank
             assert (
                 Chat(salt="hot", messages=[*hot.messages, asked(f"{number} " + words(rng, BLOCK))]).send(client).cached
             )
-    with mirroring(tmp_path, vllm, PROMPTS, **settings) as router, connect(router.url) as client:
+    with mirroring(tmp_path, vllm, pool, **settings) as router, connect(router.url) as client:
         again = hot.send(client)
     assert again.matched == again.cached > 0
 
