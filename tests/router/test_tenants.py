@@ -14,7 +14,7 @@ from aiohttp import web
 from adp_router.prompts.apis import Api
 from adp_router.proxy.isolation import STEERING_FIELDS
 from adp_router.sim.emulator import Emulator
-from tests.support.routers import CHAT, COMPLETIONS, configuration, ids, load, running
+from tests.support.routers import CHAT, COMPLETIONS, configuration, ids, load, running, through
 from tests.support.stubs import SSE, Stub
 from tests.support.waiting import Clock, until
 from tests.support.wire import exchange, post_head
@@ -210,11 +210,7 @@ async def test_a_tenant_named_by_a_gateway_has_one_salt_on_every_path(through_si
         endpoint = {"url": engine.url, "cache": {"source": "probe"}}
         async with running(endpoint, tenants=tenants(), admin={"tokens": {"peer": ["p"], "admin": ["a"]}}) as sidecar:
             if through_sidecar:
-                endpoint = {
-                    "url": sidecar.url,
-                    "engine": "adp-router",
-                    "cache": {"url": sidecar.admin_url, "token": "p"},
-                }
+                endpoint = through(sidecar, token="p")
             async with running(endpoint, tenants=settings) as router:
                 probes.clear()  # of the empty one that asks for the peer token
                 for api in Api:

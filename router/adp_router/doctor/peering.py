@@ -37,9 +37,9 @@ class Peering:
         self._stream.close()
 
     async def headers(self, model: str, rank: int, prompt: Prompt | None) -> dict[str, str]:
-        hello, ticket, token = self._stream.hello, next(self._tickets), self._token
-        if token is None:
+        if (token := self._token) is None:
             return {}
+        hello, ticket = self._stream.hello, next(self._tickets)
         if hello is not None and prompt is not None:
             self._answered.clear()
             round_ = Round(ticket)

@@ -98,7 +98,7 @@ def write_answer(rows: NDArray[np.int32], reuse: IntArray | None, peer_token: st
 
 async def ask_for_peer_token(probe: Client, router_id: str, model: str | None) -> str | None:
     """Where there is no hello to bring it."""
-    query = {"model": model or "", "tokens_b64": ""}
+    query = orjson.Fragment(write_query(Prompt.unread(Scope(model or ""), 0)))
     try:
         return read_peer_token(await probe.post_json(ROUTE, query, {frames.ROUTER_HEADER: router_id}))
     except CallError:

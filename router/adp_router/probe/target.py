@@ -95,7 +95,7 @@ class Target:
 
     async def prepare(self, endpoint: Endpoint) -> None:
         await self.connect()
-        if self.hello is None and endpoint.config.engine == "adp-router":
+        if self._offers_token_by_json(endpoint):
             model = self._fleet.config.model
             endpoint.offered_token = await json_form.ask_for_peer_token(self._client, self._router_id, model)
 
@@ -128,6 +128,9 @@ class Target:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self.stream.closed.wait(), _CONNECT_TIMEOUT_S)
 
+    def _offers_token_by_json(self, endpoint: Endpoint) -> bool:
+        return endpoint.config.engine == "adp-router" and self.hello is None
+
     def _greet(self, hello: frames.Hello) -> None:
         if self._is_closed:
             return
@@ -156,8 +159,9 @@ class Target:
                 self._unanswered = 0
             self._deliver(self, ticket, 1, self._fail(status, str(error)))
         else:
-            for endpoint in self.endpoints if self.hello is None else ():
-                endpoint.offered_token = json_form.read_peer_token(answer)
+            for endpoint in self.endpoints:
+                if self._offers_token_by_json(endpoint):
+                    endpoint.offered_token = json_form.read_peer_token(answer)
             if len(rows) > len(self.endpoints[0].ranks) * frames.ROW_BYTES:
                 self._follow_count(len(rows) // frames.ROW_BYTES)
             self._take_rows(ticket, 1, rows)

@@ -98,9 +98,7 @@ class Delivery:
         finally:
             exchange, self._exchange = self._exchange, None  # it refers back to this, and would wait for the collector
             if exchange is not None:
-                outcome, reason = self._judge(exchange)
-                if exchange.status == 503 and grant.is_sidecar and ask.prompt.scope.adapter is not None:
-                    outcome = _NO_OUTCOME  # the only engine that has the adapter may be another rank's, and drained
+                outcome, reason = self._judge(exchange, grant)
                 if exchange.has_replied:
                     record.ended_by = exchange.ended_by or "client"
             self._owner.settle(self._key, outcome)
@@ -170,7 +168,7 @@ class Delivery:
         self._record.ttft_s = self._clock() - self._record.arrived_s
         self._owner.first_token(self._key)
 
-    def _judge(self, exchange: Exchange) -> tuple[Outcome, str | None]:
+    def _judge(self, exchange: Exchange, grant: Grant) -> tuple[Outcome, str | None]:
         record, status, ended_by = self._record, exchange.status, exchange.ended_by
         if status == 200 and ended_by == "complete":
             usage = exchange.usage.result()
@@ -181,6 +179,8 @@ class Delivery:
         if status == 500:
             record.erred_ranks += (record.rank,)
         is_fault = status in (502, 503, 504) or (ended_by != "complete" and status < 400)
+        if status == 503 and grant.is_sidecar and self._order.ask.prompt.scope.adapter is not None:
+            is_fault = False  # the only engine that has the adapter may be another rank's, and drained
         outcome = _FAULT if is_fault else _NO_OUTCOME
         if exchange.has_replied:
             return outcome, None
