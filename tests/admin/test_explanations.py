@@ -13,7 +13,7 @@ from adp_router.owner import decisions
 from adp_router.owner.ledger import Ledger
 from adp_router.sim.emulator import Emulator
 from tests.support.processes import serving
-from tests.support.routers import configuration, ids, running
+from tests.support.routers import configuration, ids, running, through
 from tests.support.stubs import Stub
 from tests.support.waiting import Clock, until
 
@@ -85,7 +85,7 @@ async def test_every_attempt_is_kept():
 
 async def test_a_sidecar_keeps_its_decision_under_the_fronts_id():
     async with Stub() as stub, running({"url": stub.url, "ranks": 2}) as sidecar:
-        endpoint = {"url": sidecar.url, "engine": "adp-router", "cache": {"url": sidecar.admin_url}}
+        endpoint = through(sidecar)
         async with running(endpoint) as front:
             reply = await front.complete(ids(65))
             decisions = [(await decision_of(router, reply)).json for router in (front, sidecar)]

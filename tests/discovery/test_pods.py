@@ -11,7 +11,7 @@ from aiohttp import web
 from adp_router.discovery import pods
 from tests.support.apiserver import ApiServer, pod
 from tests.support.discovering import A, B, C, settles_on, template
-from tests.support.routers import configuration, ids, load, running
+from tests.support.routers import configuration, ids, load, running, through
 from tests.support.waiting import until
 
 EXPIRED = json.dumps({"type": "ERROR", "object": {"status": "Failure", "code": 410}}).encode() + b"\n"
@@ -184,7 +184,7 @@ async def test_a_pool_with_no_ranks_answers_on_every_route(api, engines):
 
 async def test_a_sidecar_with_no_ranks_is_used_once_it_has_some(api, engines):
     async with running(template(engines, api.discover(), ranks=2), wait=False) as sidecar:
-        endpoint = {"url": sidecar.url, "engine": "adp-router", "cache": {"url": sidecar.admin_url}}
+        endpoint = through(sidecar)
         async with running(endpoint, wait=False) as front:
             assert (await front.complete(ids(64))).status == 503
             for _ in range(2):

@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 import pytest
 
 from adp_router.fleet.ranks import REQUESTS
-from tests.support.routers import ids, running
+from tests.support.routers import ids, running, through
 from tests.support.stubs import Stub
 from tests.support.waiting import until
 
@@ -21,7 +21,7 @@ async def test_the_last_router_holds_prefills_and_starts_them_together(has_front
             running(endpoint, clock=lambda: now_s, health={"load_interval": "1h"})
         )
         if has_front:
-            sidecar = {"url": last.url, "engine": "adp-router", "cache": {"url": last.admin_url}}
+            sidecar = through(last)
             first = await stack.enter_async_context(running(sidecar, clock=lambda: now_s))
             pace = first.router.owner.pools[0].dispatcher.pace
             assert (pace.groups, pace.timed_groups) == ([0] * 4, ())

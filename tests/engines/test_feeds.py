@@ -11,7 +11,7 @@ from adp_router.engines import zmq_feed
 from adp_router.fleet import feeds, snapshots
 from tests.support.mirrors import matches, outcomes, recorded, recorded_steps, until_matches, until_ranks
 from tests.support.publishers import Publisher, hashes, removed, stored
-from tests.support.routers import ids, running
+from tests.support.routers import ids, running, through
 from tests.support.stubs import Stub, usage
 from tests.support.waiting import until
 
@@ -187,7 +187,7 @@ async def test_a_late_sidecar_learns_the_hot_prompt_for_every_front():
         await rank.publish(stored(HOT))
         await wrap(rank)
         async with following(rank, engine=Stub({"usage": usage(49, 48)})) as sidecar:
-            endpoint = {"url": sidecar.url, "engine": "adp-router", "cache": {"url": sidecar.admin_url}}
+            endpoint = through(sidecar)
             async with running(endpoint) as front, running(endpoint) as other_front:
                 assert [(await router.complete(HOT)).matched for router in (front, other_front)] == [0, 48]
 

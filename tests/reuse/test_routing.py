@@ -18,7 +18,7 @@ from adp_router.sim.emulator import Emulator
 from adp_router.sim.model import ReuseSpec
 from tests.support.arrays import b64
 from tests.support.publishers import Publisher, hashes, removed, stored
-from tests.support.routers import configuration, ids, load, running
+from tests.support.routers import configuration, ids, load, running, through
 from tests.support.stubs import Stub, usage
 from tests.support.waiting import until
 
@@ -211,8 +211,8 @@ async def test_emulated_ranks_load_what_they_evicted_and_the_audit_takes_no_offe
         endpoint, pool = {"url": engine.url, "ranks": 2, "cache": cache}, {"model": "emulated", "policy": "lmetric"}
         pool["tiers"] = {"cpu_tokens_per_s": 1e12}  # these ranks take no time to prefill either
         async with running(endpoint, pool=pool) as near:
-            through = {"url": near.url, "engine": "adp-router", "cache": {"url": near.admin_url}}
-            async with running(through, pool=pool) as front:
+            endpoint = through(near)
+            async with running(endpoint, pool=pool) as front:
                 router = front if path == "sidecar" else near
                 await until(lambda: path == "probe" or all(engine.subscribers))
                 first = [await router.complete(prompt) for prompt in prompts]
@@ -352,8 +352,8 @@ async def test_what_ranks_publish_to_a_sidecar_reaches_its_front_by_stream_and_b
         await sidecar.admin("/v1/layers", checkpoint("a/0", 8, SWAPPED[:400]))
         answer = (await sidecar.admin("/v1/probe", {"model": "emulated", "tokens_b64": b64(SWAPPED)})).json
         assert [(rank["layer_tokens"], rank["moved_tokens"]) for rank in answer["ranks"]] == [(100, 0), (0, 2048)]
-        through = {"url": sidecar.url, "engine": "adp-router", "cache": {"url": sidecar.admin_url}}
-        async with running(engine.url, through, pool={"model": "emulated"}) as front:
+        endpoint = through(sidecar)
+        async with running(engine.url, endpoint, pool={"model": "emulated"}) as front:
             assert (await front.ranks())["b/0"]["connected"]
             assert await seen(front, "layer_tokens", SWAPPED) == [0, 100, 0]
             assert await seen(front, "moved_tokens", SWAPPED) == [0, 0, 2048]

@@ -7,15 +7,11 @@ from contextlib import AsyncExitStack
 
 from adp_router.sim.emulator import Emulator
 from tests.support.processes import serving
-from tests.support.routers import configuration, ids, running
+from tests.support.routers import configuration, ids, running, through
 from tests.support.stubs import Stub
 from tests.support.waiting import until
 
 RANKS, BUSY, REQUESTS = 8, 6, 64
-
-
-def through(sidecar):
-    return {"url": sidecar.url, "engine": "adp-router", "cache": {"url": sidecar.admin_url}}
 
 
 async def loads_after_a_burst(fronts, *, behind_a_sidecar):

@@ -300,7 +300,7 @@ async def test_a_body_with_very_many_fields_is_refused(engine):
 async def test_a_sidecar_hides_no_engine_that_ignores_salts_and_no_way_to_name_an_adapter(engine, token):
     admin = {"tokens": {"peer": ["p"], "admin": ["a"]}}
     async with running({"url": engine.url, "engine": "llamacpp"}, admin=admin) as sidecar:
-        endpoint = {"url": sidecar.url, "engine": "adp-router", "cache": {"url": sidecar.admin_url, "token": token}}
+        endpoint = through(sidecar, token=token)
         async with running(endpoint, tenants=tenants({"adapters": ["own"]})) as front:
             assert (await front.complete("x", ACME)).error_code == "isolation_unavailable"
             assert (await front.complete("x", ZETA, model="base:own")).error_code == "model_not_found"

@@ -9,7 +9,7 @@ import trustme
 
 from adp_router.config.document import ConfigError
 from adp_router.server import Router
-from tests.support.routers import configuration, ids, load, running
+from tests.support.routers import configuration, ids, load, running, through
 from tests.support.stubs import Stub
 from tests.support.waiting import until
 
@@ -43,7 +43,7 @@ def files(tmp_path):
 async def test_a_front_reaches_a_sidecar_that_asks_for_its_certificate(files, tmp_path):
     mutual = files.listening(client_ca=files.ca)
     async with Stub() as engine, Router(load(configuration(engine.url, tls=mutual, admin={"tls": mutual}))) as sidecar:
-        endpoint = {"url": sidecar.url, "engine": "adp-router", "cache": {"url": sidecar.admin_url}}
+        endpoint = through(sidecar)
         async with running(endpoint | {"tls": files._asdict()}) as front:
             assert [(await front.complete(ids(100))).matched for _ in range(2)] == [0, 96]
             assert (await front.ranks())["a/0"]["connected"]
