@@ -20,6 +20,7 @@ from tests.support.waiting import Clock, until
 from tests.support.wire import exchange, post_head
 
 ACME, ZETA = {"authorization": "Bearer acme-key"}, {"x-api-key": "zeta-key"}
+RECENT = {"/version": {"version": "0.32.0"}}
 
 
 def tenants(acme=None, **more):
@@ -32,7 +33,7 @@ def tenants(acme=None, **more):
 
 @pytest.fixture
 async def engine():
-    async with Stub() as engine:
+    async with Stub(routes=RECENT) as engine:
         yield engine
 
 
@@ -187,13 +188,38 @@ async def test_an_engine_that_ignores_salts_is_refused_unless_it_is_named(engine
     endpoint = {"url": engine.url, "engine": kind}
     async with running(endpoint, tenants=tenants()) as router:
         assert (await router.post({"prompt": "x"}, route, ACME)).error_code == "isolation_unavailable"
-    async with Stub() as safe, running(endpoint, safe.url, pool={"policy": "round-robin"}, tenants=tenants()) as router:
+    async with (
+        Stub(routes=RECENT) as safe,
+        running(endpoint, safe.url, pool={"policy": "round-robin"}, tenants=tenants()) as router,
+    ):
         assert {(await router.post({"prompt": "x"}, route, ACME)).rank for _ in range(4)} == {"b/0"}
         assert all("cache_salt" in seen.json for seen in safe.seen)
     assert not engine.seen
     async with running(endpoint, tenants=tenants(allow_unsalted=[kind])) as router:
         assert (await router.post({"prompt": "x"}, route, ACME)).status == 200
     assert ("cache_salt" in engine.seen[0].json) == (kind != "trtllm")
+
+
+@pytest.mark.parametrize("through_sidecar", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "version", "status"),
+    [
+        *(("vllm", version, 403) for version in ("0.26.0", "0.9.2", "dev", None)),
+        *(("vllm", version, 200) for version in ("0.32.0+cpu", "0.100.1", "1.0.0")),
+        *(("sglang", version, 403) for version in ("0.5.23", "0.5.10.post1", None)),
+        ("sglang", "1.0.1", 200),
+    ],
+)
+async def test_messages_reach_only_a_release_that_takes_their_salt(kind, version, status, through_sidecar):
+    routes = {key: {"version": version} for key in ("/version", "/server_info")} if version else {}
+    async with Stub(routes=routes) as engine, running(endpoint := {"url": engine.url, "engine": kind}) as sidecar:
+        endpoint = through(sidecar) if through_sidecar else endpoint
+        async with running(endpoint, tenants=tenants()) as router:
+            assert (await router.post({"messages": []}, "/v1/messages", ACME)).status == status
+            assert len(engine.seen) == (status == 200)
+            assert (await router.post({"messages": []}, CHAT, ACME)).status == 200
+        async with running(endpoint, tenants=tenants(allow_unsalted=[kind])) as router:
+            assert (await router.post({"messages": []}, "/v1/messages", ACME)).status == 200
 
 
 @pytest.mark.parametrize("through_sidecar", [False, True])
@@ -206,7 +232,7 @@ async def test_a_tenant_named_by_a_gateway_has_one_salt_on_every_path(through_si
 
     settings = tenants(gateway={"tokens": ["gateway-key"]})
     vouched = {"authorization": "Bearer gateway-key", "x-tenant": "acme"}
-    async with Stub(routes={"/v1/probe": probe}) as engine:
+    async with Stub(routes={"/v1/probe": probe} | RECENT) as engine:
         endpoint = {"url": engine.url, "cache": {"source": "probe"}}
         async with running(endpoint, tenants=tenants(), admin={"tokens": {"peer": ["p"], "admin": ["a"]}}) as sidecar:
             if through_sidecar:

@@ -9,6 +9,7 @@ from adp_policies.settings import Location, Settings, invalid, suggest
 from adp_policies.spec import PolicySpec
 from adp_router.config.discovery import DiscoverConfig
 from adp_router.config.reuse import ChunksConfig, LayersConfig, LmcacheConfig, StatesConfig, TiersConfig
+from adp_router.config.salts import SALTED_SINCE, UNSALTED_ENGINES
 from adp_router.config.sections import (
     AdminConfig,
     HealthConfig,
@@ -37,12 +38,6 @@ from adp_router.config.values import (
 MAX_RANKS = 1024
 Dialect = Literal["vllm", "sglang", "trtllm", "llamacpp", "openai"]
 EngineName = Literal[Dialect, "adp-router"]
-UNSALTED_ENGINES: dict[str, tuple[str, ...]] = {
-    "llamacpp": ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/v1/embeddings"),
-    "trtllm": ("/v1/completions", "/v1/responses", "/v1/messages", "/v1/embeddings"),
-    "sglang": ("/v1/embeddings",),
-}
-"""The routes on which an engine is not known to keep the caches of different salts apart."""
 _SOURCE_OF_KEY = {"url": "probe", "token": "probe", "address": "events", "replay": "events", "bind": "events"}
 
 
@@ -273,7 +268,7 @@ class Config(Settings):
             if set(tenant.api_key) & {*tokens.peer, *tokens.admin}:
                 problem = "this is also a peer or admin token, with which the tenant could pass for any other"
                 raise invalid((("tenants", "keys", at, "api_key"), f"{problem}; give it a key of its own"))
-        names = (*UNSALTED_ENGINES, *self.forward_routes)
+        names = (*UNSALTED_ENGINES | SALTED_SINCE, *self.forward_routes)
         for at, name in enumerate(self.tenants.allow_unsalted):
             if name not in names:
                 problem = "this is neither an engine that ignores salts nor a forwarded route"

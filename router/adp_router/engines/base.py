@@ -33,6 +33,7 @@ class Facts(NamedTuple):
     event_sources: Sequence[EventSource] = ()
     """One for each rank."""
     pins_responses: bool | None = None
+    version: str | None = None
 
 
 class Load(NamedTuple):

@@ -34,6 +34,7 @@ class _ServerInfo(msgspec.Struct):
     max_total_num_tokens: Positive | None = None
     kv_events: _Events | None = None
     kv_events_config: object = None
+    version: object = None
 
 
 class _RankLoad(msgspec.Struct):
@@ -59,11 +60,11 @@ class Sglang(Engine):
     async def discover(self) -> Facts:
         self._has_loads_route = True
         info = shaped(await self.client.get_json("/server_info"), _ServerInfo)
-        events = info.kv_events
+        events, version = info.kv_events, info.version[:64] if isinstance(info.version, str) else None
         # Newer releases count the ranks of DP attention apart from replicas, and allow only one of the two.
         ranks = max(info.dp_size or 1, info.attn_dp_size or 1)
         if events is None:
-            return Facts(ranks if info.dp_size else None, info.page_size, info.max_total_num_tokens)
+            return Facts(ranks if info.dp_size else None, info.page_size, info.max_total_num_tokens, version=version)
         ranks = events.dp_size or ranks
         replay_base, engine_binds = events.replay_endpoint_port_base, _binds(events, info.kv_events_config)
         sources = [
@@ -76,7 +77,7 @@ class Sglang(Engine):
             for rank in range(ranks)
         ]
         usable = tuple(filter(None, sources)) if all(sources) else ()
-        return Facts(ranks, events.block_size or info.page_size, info.max_total_num_tokens, usable)
+        return Facts(ranks, events.block_size or info.page_size, info.max_total_num_tokens, usable, version=version)
 
     async def loads(self) -> dict[int, Load]:
         if self._has_loads_route:

@@ -1,12 +1,12 @@
 """vLLM: ranks, block size and load from its metrics, and event addresses from `/kv_event_sources`."""
 
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 
+from adp_router.config.salts import release_of
 from adp_router.config.schema import MAX_RANKS
 from adp_router.engines.addresses import event_source
 from adp_router.engines.base import Count, Engine, EventSource, Facts, Load, shaped
@@ -58,8 +58,8 @@ class Vllm(Engine):
                 facts = facts._replace(event_sources=list(filter(None, sources)))
         with suppress(CallError):
             version = shaped(await self.client.get_json("/version"), _Version).version
-            if found := re.match(r"(\d{1,4})\.(\d{1,4})", version):
-                facts = facts._replace(pins_responses=(int(found[1]), int(found[2])) >= _FIRST_TO_PIN_RESPONSES)
+            if any(release := release_of(version)):
+                facts = facts._replace(pins_responses=release >= _FIRST_TO_PIN_RESPONSES, version=version[:64])
         return facts
 
     async def loads(self) -> dict[int, Load]:

@@ -130,6 +130,7 @@ class Monitor:
 
     async def _admit(self) -> None:
         self._reports_load = True
+        self._facts, self.endpoint.version = self._facts._replace(version=None), None  # it may be another release now
         with suppress(TimeoutError):  # only /health has to answer
             async with asyncio.timeout(_DISCOVERY_WAIT_S):
                 await asyncio.gather(self._discover(), self._greet())
@@ -159,6 +160,7 @@ class Monitor:
         self._facts, endpoint = facts, self.endpoint
         endpoint.block_size = facts.block_size or endpoint.block_size
         endpoint.capacity_tokens, endpoint.pins_responses = facts.capacity_tokens, facts.pins_responses
+        endpoint.version = facts.version
         if facts.ranks and endpoint.config.ranks is None:
             self._fleet.resize(endpoint, facts.ranks)
         elif facts.ranks and facts.ranks != endpoint.config.ranks:

@@ -42,6 +42,7 @@ class Endpoint:
     ranks: list["Rank"] = field(default_factory=list)
     first_rank: int = 0
     """The engine's own number for this endpoint's rank 0."""
+    version: str | None = None
     block_size: int | None = None
     capacity_tokens: int | None = None
     adapters: dict[str, str] = field(default_factory=dict)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from adp_router.config.salts import is_barred
 from adp_router.dispatch.jobs import Job
 from adp_router.fleet.ranks import GONE, Endpoint, Fleet, Rank
 from adp_router.owner.messages import Ask, RefusedError
@@ -39,10 +40,12 @@ def target(fleet: Fleet, job: Job, ask: Ask, home: Rank | None) -> None:
 
 
 def _isolating(fleet: Fleet, barred_engines: frozenset[str], pin: Rank | None) -> list[Endpoint]:
-    def engine_of(endpoint: Endpoint) -> str:
-        return fleet.config.dialect if endpoint.config.engine == "adp-router" else endpoint.config.engine
+    def isolates(endpoint: Endpoint) -> bool:
+        if endpoint.config.engine == "adp-router":  # it knows its engines' releases, and refuses by itself
+            return fleet.config.dialect not in barred_engines
+        return not is_barred(endpoint.config.engine, endpoint.version, barred_engines)
 
-    endpoints = [endpoint for endpoint in fleet.endpoints if engine_of(endpoint) not in barred_engines]
+    endpoints = [endpoint for endpoint in fleet.endpoints if isolates(endpoint)]
     if len(endpoints) == len(fleet.endpoints):
         return fleet.endpoints
     if not endpoints or (pin is not None and pin.endpoint not in endpoints):

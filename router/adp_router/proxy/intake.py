@@ -7,7 +7,7 @@ from aiohttp import web
 from msgspec import Struct
 
 from adp_router.cache.keys import Prompt, Scope
-from adp_router.config.schema import UNSALTED_ENGINES, Config
+from adp_router.config.schema import Config
 from adp_router.engines.client import PEER_TOKEN_HEADER
 from adp_router.owner.catalog import Model
 from adp_router.owner.messages import Ask, OwnerLink, RefusedError
@@ -32,6 +32,7 @@ from adp_router.proxy.usage import UsageRemover, ask_for_usage
 from adp_router.telemetry.logs import clip
 
 _BYTES_PER_TOKEN = 4
+_MAX_BARS = 16
 
 
 class Caller(Struct):
@@ -106,8 +107,8 @@ class Intake:
         else:
             order = await self._take_from_client(api, caller, body, record)
         if BARRED in caller.headers.read:
-            named = caller.headers.read[BARRED].decode("latin-1").split(",")
-            order.ask.barred_engines |= frozenset(UNSALTED_ENGINES.keys() & named)
+            named = caller.headers.read[BARRED].decode(errors="replace").split(",")
+            order.ask.barred_engines |= frozenset(named[:_MAX_BARS])
         record.prompt_tokens = order.ask.prompt.length
         wants_usage = self._pools[order.ask.pool].request_usage and api in (Api.CHAT, Api.COMPLETIONS)
         if wants_usage and (spliced := ask_for_usage(order.body)) is not None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from aiohttp import web
 
-from adp_router.config.schema import UNSALTED_ENGINES
+from adp_router.config.salts import bars_on
 from adp_router.config.tenants import Allowance, TenantsConfig
 from adp_router.owner.messages import RefusedError
 from adp_router.prompts.apis import Api
@@ -59,14 +59,7 @@ class Tenants:
         }
         self._gateway_tokens = {_digest(token.encode()) for token in (config.gateway.tokens if config.gateway else ())}
         self._private_adapters = {adapter for entry in config.keys for adapter in entry.adapters}
-        self._barred = {
-            api: frozenset(
-                engine
-                for engine, routes in UNSALTED_ENGINES.items()
-                if api.value in routes and engine not in config.allow_unsalted
-            )
-            for api in Api
-        }
+        self._barred = {api: bars_on(api.value, config.allow_unsalted) for api in Api}
 
     def identify(self, request: web.BaseRequest) -> Tenant:
         """Raises `RefusedError`."""

@@ -8,7 +8,8 @@ import typer
 
 from adp_router.cli import settings
 from adp_router.config.document import Document
-from adp_router.config.schema import UNSALTED_ENGINES, Config
+from adp_router.config.salts import UNSALTED_ENGINES
+from adp_router.config.schema import Config
 from adp_router.config.tenants import TenantsConfig
 
 
