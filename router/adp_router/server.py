@@ -14,16 +14,16 @@ from adp_router.admin.status import Gauges
 from adp_router.config.changes import keys_that_need_a_restart
 from adp_router.config.schema import Config
 from adp_router.config.values import HostPort
-from adp_router.owner.ledger import Ledger
-from adp_router.owner.owner import Owner
-from adp_router.owner.recording import Recorder
-from adp_router.proxy.frontend import Certificates, Frontend, Prepared, SetupError
+from adp_router.observe.recording import Recorder
+from adp_router.observe.requests import RequestTelemetry
 from adp_router.proxy.http import HttpServer, bind
+from adp_router.proxy.worker import Certificates, HttpWorker, Prepared, SetupError
 from adp_router.reuse.stores import Stores
+from adp_router.scheduler.scheduler import Scheduler
 from adp_router.telemetry.logs import LineWriter
 from adp_router.telemetry.metrics import Metrics
 from adp_router.telemetry.tasks import Tasks
-from adp_router.workers.crew import Crew
+from adp_router.workers.supervisor import WorkerSupervisor
 
 _log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class Router:
         self.lmcache_url: str | None = None
         self._stores = Stores()
         self._is_serving = False
-        self._crew: Crew | None = None
+        self._supervisor: WorkerSupervisor | None = None
         self._request_log = request_log
         self._clock = clock
         self._own_peer_token = secrets.token_hex(16)
@@ -59,37 +59,37 @@ class Router:
         for location in keys_that_need_a_restart(self.config, config):
             raise SetupError("this cannot change while the router runs; restore it, or restart the router", location)
         peer_tokens = self._peer_tokens(config)
-        async with nullcontext() if self._crew is None else self._crew.changing:
+        async with nullcontext() if self._supervisor is None else self._supervisor.changing:
             await asyncio.to_thread(self._stores.provide_for, config)
-            prepared = await self.frontend.prepare(config, peer_tokens)
-            if self._crew is not None:
-                await self._crew.prepare(config, peer_tokens)
-            self.owner.configure(config, prepared.certificates.endpoints)
+            prepared = await self.http_worker.prepare(config, peer_tokens)
+            if self._supervisor is not None:
+                await self._supervisor.prepare(config, peer_tokens)
+            self.scheduler.configure(config, prepared.certificates.endpoints)
             self._apply(prepared)
-            if self._crew is not None:
-                self._crew.apply()
+            if self._supervisor is not None:
+                self._supervisor.apply()
 
     async def drain(self) -> None:
         """Take no more requests, and return when the last has ended or the deadline has come."""
         self._is_serving = False
         _log.info("Draining.")
-        if left := await (self._crew or self.frontend).drain():
+        if left := await (self._supervisor or self.http_worker).drain():
             _log.warning("The drain's deadline cuts off %d request(s).", left)
 
     async def _start(self, stack: AsyncExitStack) -> None:
         config = self.config
         certificates = await asyncio.to_thread(Certificates.load, config)
         await asyncio.to_thread(self._stores.provide_for, config)
-        ledger = Ledger(self.metrics, self._request_log, await self._open_recorder(stack))
-        self.owner = owner = Owner(config, certificates.endpoints, ledger, self._clock)
-        stack.push_async_callback(owner.close)
-        self.metrics.registry.register(Gauges(owner, self._stores))
-        self.frontend = frontend = Frontend(config, owner, self._clock)
+        telemetry = RequestTelemetry(self.metrics, self._request_log, await self._open_recorder(stack))
+        self.scheduler = scheduler = Scheduler(config, certificates.endpoints, telemetry, self._clock)
+        stack.push_async_callback(scheduler.close)
+        self.metrics.registry.register(Gauges(scheduler, self._stores))
+        self.http_worker = http_worker = HttpWorker(config, scheduler, self._clock)
         """With several workers it serves no client, and only reads the prompts that the admin listener explains."""
-        stack.push_async_callback(frontend.close)
-        self._admin = AdminListener(owner, self._stores, self._is_ready)
+        stack.push_async_callback(http_worker.close)
+        self._admin = AdminListener(scheduler, self._stores, self._is_ready)
         self._admin_http = HttpServer(self._admin.handle, config.timeouts.client, certificates.admin)
-        self._apply(await frontend.prepare(config, self._peer_tokens(config)))
+        self._apply(await http_worker.prepare(config, self._peer_tokens(config)))
 
         admin_socket, self.admin_url = await _bind(config.admin.listen, certificates.admin is not None, stack)
         public_socket, self.url = await _bind(config.listen, certificates.public is not None, stack)
@@ -97,13 +97,13 @@ class Router:
         stack.push_async_callback(self._admin_http.close)
         if config.lmcache is not None:
             await self._serve_lmcache(config.lmcache.listen, stack)
-        owner.start()
+        scheduler.start()
         if config.workers == 1:
-            await frontend.serve(public_socket)
+            await http_worker.serve(public_socket)
         else:
-            self._crew = Crew(owner, public_socket, config, self._peer_tokens(config))
-            stack.push_async_callback(self._crew.close)
-            await self._crew.start()
+            self._supervisor = WorkerSupervisor(scheduler, public_socket, config, self._peer_tokens(config))
+            stack.push_async_callback(self._supervisor.close)
+            await self._supervisor.start()
         self._is_serving = True
         _log.info("listening on %s, admin on %s", self.url, self.admin_url)
 
@@ -125,7 +125,7 @@ class Router:
         """An LMCache server goes by the name of the endpoint or the replica whose ranks load from it."""
         return [
             fleet.reuse.holder(rank)
-            for fleet in (pool.fleet for pool in self.owner.pools)
+            for fleet in (pool.fleet for pool in self.scheduler.pools)
             if fleet.reuse is not None
             for endpoint in fleet.endpoints
             if instance in (endpoint.name, endpoint.replica)
@@ -133,16 +133,20 @@ class Router:
         ]
 
     def _is_ready(self) -> bool:
-        return self._is_serving and self.owner.catalog.is_ready and (self._crew is None or self._crew.is_serving)
+        return (
+            self._is_serving
+            and self.scheduler.catalog.is_ready
+            and (self._supervisor is None or self._supervisor.is_serving)
+        )
 
     def _apply(self, prepared: Prepared) -> None:
         self.config = config = prepared.intake.config
-        for pool in self.owner.pools:
+        for pool in self.scheduler.pools:
             pool.fleet.stores = self._stores
-        self.frontend.apply(prepared)
+        self.http_worker.apply(prepared)
         self._admin.configure(prepared.intake, None if config.admin.tokens.are_set else self._own_peer_token)
         self._admin_http.ssl = prepared.certificates.admin
-        self.owner.ledger.logs_requests = config.log.requests
+        self.scheduler.telemetry.logs_requests = config.log.requests
 
     def _peer_tokens(self, config: Config) -> Sequence[str]:
         tokens = config.admin.tokens

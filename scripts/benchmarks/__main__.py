@@ -33,7 +33,7 @@ _BENCHMARKS: dict[str, Benchmark] = {
     **{name: partial(compare.compare, workload) for name, workload in WORKLOADS.items()},
     "cold-128k": compare.cold_chat,
     "ranks": compare.ranks,
-    "workers": workers.owner_cost,
+    "workers": workers.scheduler_cost,
     "mirror-intake": mirror.intake,
     "mirror-scale": mirror.scale,
     "start": compare.start_up,

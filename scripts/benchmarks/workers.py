@@ -1,4 +1,4 @@
-"""What the one owner costs for each request, which bounds how far workers can scale."""
+"""What the one scheduler costs for each request, which bounds how far workers can scale."""
 
 from contextlib import AsyncExitStack
 from pathlib import Path
@@ -21,22 +21,26 @@ def _with_two_workers(stubs: Stubs, folder: Path) -> list[Program]:
     return [program]
 
 
-async def owner_cost(writer: Writer, options: Options) -> Table:
-    table = Table("Two workers and their owner, all on one core")
+async def scheduler_cost(writer: Writer, options: Options) -> Table:
+    table = Table("Two workers and their scheduler, all on one core")
     for workload in (WORKLOADS["chat-1k"], WORKLOADS["turn"]):
         async with AsyncExitStack() as stack:
             contest, traffic = Contest(stack, table, options), Traffic(writer, workload)
             router = await Router.start(stack, OURS, await Stubs.start(stack), _with_two_workers)
             contest.runners.append(runner := Runner(router, workload.title))
             await contest.warm_up(traffic)
-            owner_us = []
+            scheduler_us = []
             for _ in range(options.rounds):
                 requests = traffic.take(options.scaled(workload.requests))
-                all_s, owner_s = router.cpu_s(), process_cpu_s(router.pids[0])
+                all_s, scheduler_s = router.cpu_s(), process_cpu_s(router.pids[0])
                 await router.send(requests, options.clients)
                 runner.cpu_us.append((router.cpu_s() - all_s) / len(requests) * 1e6)
-                owner_us.append((process_cpu_s(router.pids[0]) - owner_s) / len(requests) * 1e6)
+                scheduler_us.append((process_cpu_s(router.pids[0]) - scheduler_s) / len(requests) * 1e6)
             await contest.audit(runner)
-            cells = {"CPU µs": median(runner.cpu_us), "Of the owner": median(owner_us), "Memory MB": router.memory_mb()}
+            cells = {
+                "CPU µs": median(runner.cpu_us),
+                "Of the scheduler": median(scheduler_us),
+                "Memory MB": router.memory_mb(),
+            }
             table.rows.append({"Work": workload.title, **cells})
     return table

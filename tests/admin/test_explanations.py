@@ -9,8 +9,8 @@ import weakref
 import pytest
 from aiohttp import web
 
-from adp_router.owner import decisions
-from adp_router.owner.ledger import Ledger
+from adp_router.observe import decisions
+from adp_router.observe.requests import RequestTelemetry
 from adp_router.sim.emulator import Emulator
 from tests.support.processes import serving
 from tests.support.routers import configuration, ids, running, through
@@ -93,13 +93,13 @@ async def test_a_sidecar_keeps_its_decision_under_the_fronts_id():
 
 
 async def test_a_decision_keeps_the_ranks_that_it_saw_when_others_come_at_that_moment(monkeypatch):
-    placed = Ledger.placed
+    placed = RequestTelemetry.placed
 
-    def grow_first(ledger, pool, *rest):
-        pool.fleet.resize(pool.fleet.endpoints[0], 3)
-        placed(ledger, pool, *rest)
+    def grow_first(telemetry, fleet, *rest):
+        fleet.resize(fleet.endpoints[0], 3)
+        placed(telemetry, fleet, *rest)
 
-    monkeypatch.setattr(Ledger, "placed", grow_first)
+    monkeypatch.setattr(RequestTelemetry, "placed", grow_first)
     async with Stub() as stub, running(stub.url, stub.url) as router:
         decision = (await decision_of(router, await router.complete(ids(65)))).json
     assert {name: rank["inputs"]["cache"]["source"] for name, rank in by_id(decision).items()} == {
@@ -235,14 +235,14 @@ async def test_each_route_takes_its_kind_of_token():
 
 
 async def test_a_decision_does_not_hold_the_prompt(monkeypatch):
-    placed, buffers = Ledger.placed, []
+    placed, buffers = RequestTelemetry.placed, []
 
-    def watch(ledger, pool, job, *rest):
+    def watch(telemetry, fleet, feeds, job, *rest):
         tokens = job.prompt.tokens
         buffers.append(weakref.ref(tokens if tokens.base is None else tokens.base))
-        placed(ledger, pool, job, *rest)
+        placed(telemetry, fleet, feeds, job, *rest)
 
-    monkeypatch.setattr(Ledger, "placed", watch)
+    monkeypatch.setattr(RequestTelemetry, "placed", watch)
     async with Stub() as stub, running(stub.url) as router:
         assert (await decision_of(router, await router.complete(ids(500)))).status == 200
         gc.collect()
@@ -253,15 +253,15 @@ async def test_a_decision_does_not_hold_the_prompt(monkeypatch):
 async def test_decisions_stay_within_their_memory(monkeypatch, ranks):
     monkeypatch.setattr(decisions, "MAX_BYTES", 150_000)
     async with Stub() as stub, running({"url": stub.url, "ranks": ranks}) as router:
-        ledger, oldest = router.router.owner.ledger, await router.complete(ids(65))
+        telemetry, oldest = router.router.scheduler.telemetry, await router.complete(ids(65))
         tracemalloc.start()
         try:
             for start in range(30):
                 newest = await router.complete(ids(65, start), {"x-request-id": "é" * 300})
             assert [(await decision_of(router, reply)).status for reply in (oldest, newest)] == [404, 200]
             gc.collect()
-            counted, before = ledger.decisions.used_bytes, tracemalloc.get_traced_memory()[0]
-            ledger.decisions = decisions.Decisions()
+            counted, before = telemetry.decisions.used_bytes, tracemalloc.get_traced_memory()[0]
+            telemetry.decisions = decisions.Decisions()
             gc.collect()
             freed = before - tracemalloc.get_traced_memory()[0]
         finally:

@@ -52,7 +52,7 @@ async def test_an_endpoint_that_is_down_is_not_said_to_be_probed():
     async with Stub(routes=routes) as up, Stub(routes=routes) as down:
         async with running(probed(up, "t"), probed(down, "t")) as router:
             await down.close()
-            await until(lambda: not router.router.owner.pools[0].fleet.endpoints[1].healthy)
+            await until(lambda: not router.router.scheduler.pools[0].fleet.endpoints[1].healthy)
             inputs = caches(await decision_of(router, await router.complete(ids(65))))
     assert (inputs["a/0"]["doubt"], inputs["b/0"]) == (None, NOT_ASKED)
 

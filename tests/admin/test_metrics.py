@@ -12,8 +12,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from ruamel.yaml import YAML
 
-from adp_router.owner.ledger import Ledger
-from adp_router.owner.request_record import RequestRecord
+from adp_router.messages.record import RequestRecord
+from adp_router.observe.requests import RequestTelemetry
 from adp_router.sim.emulator import Emulator
 from adp_router.telemetry.lag import watch_lag
 from adp_router.telemetry.metrics import Metrics
@@ -114,9 +114,9 @@ def test_the_series_of_what_is_gone_are_dropped_and_the_rest_count_on():
 
 @pytest.mark.parametrize(("output_tokens", "means_s"), [(11, [0.2]), (1, []), (None, [])])
 def test_time_between_tokens_is_the_mean_after_the_first(output_tokens, means_s):
-    ledger = Ledger(Metrics(), None, None)
-    ledger.finished(RequestRecord("id", "/", 0, pool="p", ttft_s=1, duration_s=3, output_tokens=output_tokens))
-    series = ledger.metrics.time_between_tokens("p")
+    telemetry = RequestTelemetry(Metrics(), None, None)
+    telemetry.finished(RequestRecord("id", "/", 0, pool="p", ttft_s=1, duration_s=3, output_tokens=output_tokens))
+    series = telemetry.metrics.time_between_tokens("p")
     assert (sum(series.counts), series.total) == (len(means_s), sum(means_s))
 
 
@@ -126,8 +126,8 @@ async def test_predicted_and_real_hits_reach_the_metrics_and_the_page():
             for _ in range(2):
                 await router.complete(ids(65), max_tokens=4, stream=True, stream_options={"include_usage": True})
             await until(lambda: len(router.lines) == 2)
-            owner, kinds = router.router.owner, ("prompt", "matched", "reported", "cached")
-            owner.ledger.history.step(owner.pools)
+            scheduler, kinds = router.router.scheduler, ("prompt", "matched", "reported", "cached")
+            scheduler.telemetry.history.step([pool.dispatcher for pool in scheduler.pools])
             history = (await router.admin("/page/data")).json["history"]
             assert [await router.metric(f"adp_{kind}_tokens_total") for kind in kinds] == [130, 64, 130, 64]
             assert [sum(step[f"{kind}_tokens"] for step in history) for kind in kinds] == [130, 64, 130, 64]
@@ -138,7 +138,7 @@ async def test_predicted_and_real_hits_reach_the_metrics_and_the_page():
 
 async def test_the_workers_memory_is_summed_from_their_last_reports(router):
     for number, lag_s, size in ((7, 1, 100), (8, 2, 20), (7, 4, 300)):
-        router.router.owner.ledger.worker_reported(number, lag_s, size, 2 * size)
+        router.router.scheduler.telemetry.worker_reported(number, lag_s, size, 2 * size)
     assert await router.metric("adp_token_cache_bytes") == 320
     assert await router.metric("adp_buffered_bodies_bytes") == 640
     assert await router.metric("adp_loop_lag_seconds_sum", process="worker-7") == 5

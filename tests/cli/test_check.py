@@ -6,7 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 from adp_router.cli.main import app
-from adp_router.proxy.frontend import SetupError
+from adp_router.proxy.worker import SetupError
 from tests.support.routers import configuration, running
 
 ENGINE = "http://127.0.0.1:1"

@@ -69,7 +69,7 @@ async def test_a_certificate_is_checked_against_the_name_as_written(addresses, t
     async with engines_on_one_port(ssl=context) as engines:
         keys = {"url": f"https://{host}:{engines[0].port}", "tls": {"ca": str(tmp_path / "ca.pem"), **tls}}
         async with running(template(engines, DNS, **keys), wait=False) as client:
-            (monitor,) = await until(lambda: client.router.owner.pools[0].monitors)
+            (monitor,) = await until(lambda: client.router.scheduler.pools[0].monitors)
             await monitor.has_checked.wait()
             assert (await client.complete(ids(64))).status == status
 

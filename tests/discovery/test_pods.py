@@ -177,7 +177,7 @@ async def test_a_pool_with_no_ranks_answers_on_every_route(api, engines):
             api.put(pod("a", A))
             await settles_on(client, "a")
             assert (await client.complete(ids(64))).status == 200
-            await until(lambda: client.router.owner.catalog.is_ready)
+            await until(lambda: client.router.scheduler.catalog.is_ready)
             api.delete("a")
             await settles_on(client)
 
@@ -189,14 +189,14 @@ async def test_a_sidecar_with_no_ranks_is_used_once_it_has_some(api, engines):
             assert (await front.complete(ids(64))).status == 503
             for _ in range(2):
                 api.put(pod("a", A))
-                await until(lambda: front.router.owner.pools[0].prober.targets[0].hello)
+                await until(lambda: front.router.scheduler.pools[0].prober.targets[0].hello)
                 await until(front.is_healthy)
                 assert (await front.complete(ids(64))).status == 200
                 assert list(await front.ranks()) == ["a/0", "a/1"]
                 api.delete("a")
                 await settles_on(sidecar)
                 assert (await front.complete(ids(64))).status == 503
-                await until(lambda: not front.router.owner.catalog.is_ready)
+                await until(lambda: not front.router.scheduler.catalog.is_ready)
 
 
 @pytest.mark.parametrize("selector", ["app=engine", "app=other"])

@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 
 from adp_policies.spec import PolicySpec
-from adp_router.dispatch.jobs import Usage
 from adp_router.fleet.ranks import QUEUED, REQUESTS
+from adp_router.messages.results import Usage
 from tests.support.dispatching import Bench
 
 SYSTEM = (1, 2000)

@@ -23,11 +23,11 @@ async def test_the_last_router_holds_prefills_and_starts_them_together(has_front
         if has_front:
             sidecar = through(last)
             first = await stack.enter_async_context(running(sidecar, clock=lambda: now_s))
-            pace = first.router.owner.pools[0].dispatcher.pace
+            pace = first.router.scheduler.pools[0].dispatcher.pace
             assert (pace.groups, pace.timed_groups) == ([0] * 4, ())
         await first.complete(ids(8000, 1))
         await until(last.is_idle)
-        dispatcher = last.router.owner.pools[0].dispatcher
+        dispatcher = last.router.scheduler.pools[0].dispatcher
         dispatcher.fleet.foreign[:, REQUESTS] = 30
         calls = [asyncio.create_task(first.complete(ids(8000, start))) for start in (2, 3, 4)]
         await until(lambda: [job.held_for for job in dispatcher.waiting] == ["wave"] * 3)

@@ -3,8 +3,9 @@
 import json
 
 from adp_router.cache.keys import Scope
-from adp_router.dispatch.jobs import Job, Usage
-from adp_router.owner.recording import Recorder
+from adp_router.dispatch.jobs import Job
+from adp_router.messages.results import Usage
+from adp_router.observe.recording import Recorder
 from adp_router.sim.simulator.traces import read_trace
 from tests.support.dispatching import prompt
 

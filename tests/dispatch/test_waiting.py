@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from adp_policies.kernels import PREFILL_SLOWNESS
-from adp_router.owner.messages import RefusedError
-from adp_router.owner.queue import Queue
+from adp_router.messages.errors import RefusedError
+from adp_router.scheduler.queue import Queue
 from tests.dispatch.test_waves import LOCKSTEP, busy
 from tests.support.dispatching import Bench
 

@@ -118,7 +118,7 @@ async def test_blocks_that_turn_up_on_another_rank_show_an_ignored_pin(engine, c
                 await router.complete(ids(40, next(_starts)))
             await until(lambda: has_applied(router, 12))
             clock.now_s += 1
-            router.router.owner.pools[0].audit.tick(clock())
+            router.router.scheduler.pools[0].audit.tick(clock())
             assert await router.metric("adp_audit_pin_ignored") == (not is_obeyed)
     assert caplog.text.count("ignores the rank pin") == (not is_obeyed)
 
@@ -141,6 +141,6 @@ async def test_endpoints_that_obey_the_pin_do_not_hide_one_that_ignores_it(engin
             await router.complete(ids(40, next(_starts)))
         await until(lambda: has_applied(router, 64))
         clock.now_s += 1
-        router.router.owner.pools[0].audit.tick(clock())
+        router.router.scheduler.pools[0].audit.tick(clock())
         assert await router.metric("adp_audit_pin_ignored") == 1
     assert caplog.text.count("Blocks turn up on other ranks of b") == 1

@@ -129,7 +129,7 @@ async def test_the_loop_turns_amid_a_batch_and_every_event_is_counted(monkeypatc
     long = ids(16 * 300 + 1)
     evictions = [removed(long, block_hashes=[block_hash]) for block_hash in hashes(long)[:0:-1]]
     async with Publisher() as rank, following(rank) as router:
-        (feed,) = router.router.owner.pools[0].feeds.of_rank.values()
+        (feed,) = router.router.scheduler.pools[0].feeds.of_rank.values()
         await rank.publish(stored(long), *evictions, stored(LAST))
         async with asyncio.timeout(10):
             while not feed.is_amid_batch:  # noqa: ASYNC110 - it looks at each turn of the loop
@@ -247,7 +247,7 @@ async def test_events_that_come_while_a_snapshot_is_taken_wait_for_it(tmp_path, 
     async with Publisher() as rank, following(rank, snapshots={"folder": str(tmp_path)}) as router:
         await rank.publish(stored(long))
         await until_ranks(router, "known_blocks", [5000])
-        saving = asyncio.create_task(router.router.owner.pools[0].feeds.save())
+        saving = asyncio.create_task(router.router.scheduler.pools[0].feeds.save())
         await asyncio.sleep(0)
         await rank.publish(removed(long, skip=1))
         await saving

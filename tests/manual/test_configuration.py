@@ -13,7 +13,7 @@ from adp_router.config.changes import FIXED_KEYS
 from adp_router.config.document import Document
 from adp_router.config.load import load_config
 from adp_router.config.schema import Config
-from adp_router.proxy.isolation import PASSED_HEADERS, STEERING_FIELDS
+from adp_router.request.isolation import PASSED_HEADERS, STEERING_FIELDS
 from tests.support.paths import ROOT
 
 DOCS = ROOT / "docs"

@@ -20,7 +20,7 @@ PAGE = (ROOT / "docs" / "interface.md").read_text()
 
 
 def test_every_command_and_every_error_code_of_the_public_listener_is_listed():
-    sources = [path for package in ("proxy", "owner") for path in (ROOT / "router/adp_router" / package).glob("*.py")]
+    sources = [path for path in (ROOT / "router").rglob("*.py") if path.parent.name not in ("admin", "lmcache")]
     codes = {code for path in sources for code in re.findall(r'RefusedError\(\s*\d+,\s*"(\w+)"', path.read_text())}
     names = {*typer.main.get_command(app).commands, *codes} - {"retry_budget"}  # the failure before it is the answer
     assert len(codes) > 20

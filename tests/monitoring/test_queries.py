@@ -54,7 +54,7 @@ def dashboard_queries():
 async def test_a_sound_router_fills_the_dashboard_and_raises_no_alert(tmp_path):
     async with Emulator(ranks=2, speed=math.inf) as engine:
         async with running({"url": engine.url, "cache": {"source": "probe"}}) as router:
-            await until(lambda: router.router.owner.ledger.workers)
+            await until(lambda: router.router.scheduler.telemetry.workers)
             scrapes = Scrapes(router, tmp_path)
             await scrapes.take(45, chatting(router, **STREAM))
             router.router.metrics.loop_lag("owner").observe(0)  # its own timer may not come round in these "minutes"
@@ -151,7 +151,7 @@ def lag(router):
 
 
 def ignore_pin(router):
-    (pool,) = router.owner.pools
+    (pool,) = router.scheduler.pools
     pool.audit._ignoring_pin.update(pool.fleet.endpoints)
 
 
@@ -160,8 +160,8 @@ def ignore_pin(router):
     [
         ("AdpLoopLags", lag),
         ("AdpRequestsWait", lambda router: router.metrics.hold("default").observe(8)),
-        ("AdpBuffersFull", lambda router: router.owner.ledger.worker_reported(9, 0, 0, 2**30)),
-        ("AdpReloadRefused", lambda router: router.owner.ledger.reloaded(was_refused=True)),
+        ("AdpBuffersFull", lambda router: router.scheduler.telemetry.worker_reported(9, 0, 0, 2**30)),
+        ("AdpReloadRefused", lambda router: router.scheduler.telemetry.reloaded(was_refused=True)),
         ("AdpPinIgnored", ignore_pin),
     ],
 )

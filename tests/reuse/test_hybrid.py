@@ -15,8 +15,8 @@ from adp_router.config.schema import PoolConfig
 from adp_router.engines.events import Decoder
 from adp_router.engines.feed import Feed
 from adp_router.fleet.feeds import Feeds
+from adp_router.fleet.fleet import Fleet
 from adp_router.fleet.matching import match
-from adp_router.fleet.ranks import Fleet
 from adp_router.fleet.reusing import BRANCH
 from adp_router.reuse.hybrid import (
     MAX_GROUPS,

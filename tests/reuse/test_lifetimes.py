@@ -61,7 +61,7 @@ async def test_the_pool_for_any_model_and_a_named_one_keep_their_checkpoints_apa
         async with running(pools=pools(rest)) as router:
             await router.admin("/v1/layers", checkpoint("a/0", 4))
             await router.router.reload(load(configuration(pools=pools(named, rest))))
-            await until(lambda: all(pool.fleet.is_ready for pool in router.router.owner.pools))
+            await until(lambda: all(pool.fleet.is_ready for pool in router.router.scheduler.pools))
             assert await seen(router, "layer_tokens") == [0]
             await router.admin("/v1/layers", checkpoint("a/0", 8))
             await router.router.reload(load(configuration(pools=pools(named))))
@@ -76,7 +76,7 @@ async def test_predicted_states_go_with_a_rank_that_goes_down():
             await router.complete(PROMPT[:513])
             await shows(router, "matched_tokens", [512])
             await engine.close()
-            await until(lambda: not router.router.owner.pools[0].fleet.is_ready)
+            await until(lambda: not router.router.scheduler.pools[0].fleet.is_ready)
             await engine.start()
             await until(router.is_healthy)
             await router.complete(PROMPT[:1025])

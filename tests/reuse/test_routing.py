@@ -12,7 +12,7 @@ import pytest
 from aiohttp import web
 
 from adp_router.probe import frames
-from adp_router.proxy.frontend import SetupError
+from adp_router.proxy.worker import SetupError
 from adp_router.reuse.chunks import ChunkDirectory
 from adp_router.sim.emulator import Emulator
 from adp_router.sim.model import ReuseSpec
@@ -89,7 +89,7 @@ async def test_a_short_match_with_a_state_is_chosen_over_a_long_one_without():
 
 async def test_a_pool_counts_popularity_in_full_again_when_its_hybrid_ranks_are_replaced():
     async with mirrored() as (router, a, _), Stub() as plain:
-        popularity = router.router.owner.pools[0].dispatcher._popularity
+        popularity = router.router.scheduler.pools[0].dispatcher._popularity
         await a.publish(attention(PROMPT[:64]), states(32))
         await shows(router, "matched_tokens", [32, 0])
         await router.complete(PROMPT)
@@ -405,7 +405,7 @@ async def test_what_a_rank_published_goes_down_with_it_and_stays_in_its_own_pool
             for model, url in (("emulated", engine.url), ("other", other.url))
         ]
         async with running(pools=pools) as router:
-            await until(lambda: all(pool.fleet.is_ready for pool in router.router.owner.pools))
+            await until(lambda: all(pool.fleet.is_ready for pool in router.router.scheduler.pools))
             for model in ("emulated", "other"):
                 await router.admin("/v1/chunks", chunks("a/0", FIRST[:256], model=model))
                 await router.admin("/v1/layers", checkpoint("a/0", 8, model=model))
@@ -425,7 +425,7 @@ async def test_a_reload_turns_the_kinds_on_and_off_but_cannot_resize_them():
         with pytest.raises(SetupError):
             await router.router.reload(load(configuration(engine.url, chunks={"tokens": 128})))
         await router.router.reload(load(configuration(engine.url, pool={"model": "emulated"})))
-        assert router.router.owner.pools[0].fleet.reuse is None
+        assert router.router.scheduler.pools[0].fleet.reuse is None
 
 
 def test_a_plain_router_loads_neither_the_directory_nor_the_layer_index():
@@ -438,7 +438,7 @@ async def main():
     here = "127.0.0.1:0"
     config = {"listen": here, "admin": {"listen": here}, "pools": [{"endpoints": [sys.argv[1]]}]}
     async with Router(Config.model_validate(config)) as router:
-        print(router.owner.pools[0].fleet.reuse, *sys.modules)
+        print(router.scheduler.pools[0].fleet.reuse, *sys.modules)
 
 asyncio.run(main())
 """
@@ -465,7 +465,7 @@ async def test_states_that_were_saved_while_decoding_are_no_drift():
         cache = events.cache | {"states": {"align_tokens": 1, "at_branch": "never"}}
         async with running({"url": engine.url, "cache": cache}, pool={"model": "emulated"}) as router:
             await events.subscribed()
-            fleet = router.router.owner.pools[0].fleet
+            fleet = router.router.scheduler.pools[0].fleet
             for held in range(0, 20 * 256, 256):
                 await until(lambda held=held: fleet.table.size(fleet.ranks[0].mirror.lane) == held // 16)
                 await router.complete(PROMPT[: held + 128])

@@ -81,7 +81,7 @@ async def test_health_changes_only_after_a_streak(engines):
     async with running(engines[0].url, health={"interval": "1ms"}) as router:
 
         async def health(request):
-            seen.append(router.router.owner.catalog.pools["*"].is_ready)
+            seen.append(router.router.scheduler.catalog.pools["*"].is_ready)
             return web.Response(status=answers[min(len(seen), len(answers)) - 1])
 
         engines[0].routes["/health"] = health
@@ -159,7 +159,7 @@ async def test_a_failing_replica_is_ejected_for_longer_each_time(engines):
             assert {(await router.complete("x")).status for _ in range(20)} == {200}
             assert len(bad.seen) == 5 * times
             clock.now_s += period_s - 1
-            router.router.owner.pools[0].standing.tick()
+            router.router.scheduler.pools[0].standing.tick()
             assert await states(router) == ["ejected", "up"]
             clock.now_s += 1
             await until(router.is_healthy)
@@ -240,7 +240,7 @@ async def test_slow_start_strands_no_request_that_waits(engines):
         await b.start()
         await until(router.is_healthy)
         replies = asyncio.gather(*(router.complete("x") for _ in range(8)))
-        await until(lambda: router.router.frontend.listener.active == 8 and a.active == 2)
+        await until(lambda: router.router.http_worker.listener.active == 8 and a.active == 2)
         b.gate.set()
         await until(lambda: len(b.seen) == 6)
         a.gate.set()
@@ -272,7 +272,7 @@ async def test_requests_leave_a_replica_that_freezes_after_it_has_left_service(e
             await router.router.reload(load(configuration(*endpoints, **settings)))
         frozen.routes["/health"] = never
         assert [reply.status for reply in await replies] == [200, 200]
-        await until(lambda: not router.router.owner.pools[0]._leaving)
+        await until(lambda: not router.router.scheduler.pools[0]._leaving)
 
 
 async def test_requests_leave_a_replica_whose_host_has_gone(engines, monkeypatch):
@@ -299,7 +299,7 @@ async def test_an_engine_that_drains_keeps_the_requests_that_it_has(engines):
         await until(lambda: leaving.active)
         leaving.routes["/health"] = answering(503)
         await await_states(router, "down", "up")
-        router.router.frontend.relay.sweep(0)
+        router.router.http_worker.relay.sweep(0)
         leaving.gate.set()
         assert {reply.rank for reply in await replies} == {"a/0", "b/0"}
 
@@ -389,12 +389,12 @@ async def test_a_long_prefill_is_waited_for_and_a_silent_stream_is_not():
     def pass_time(seconds):
         for step_s in (0, seconds):
             clock.now_s += step_s
-            router.router.frontend.relay.sweep(clock())
+            router.router.http_worker.relay.sweep(clock())
 
     async with RawStub(reply) as engine, running(engine.url, clock=clock) as router:
         async with connect(router.url) as (reader, writer):
             writer.write(post_head(2) + b"{}")
-            await until(lambda: any(exchange.status for exchange in router.router.frontend.relay.exchanges))
+            await until(lambda: any(exchange.status for exchange in router.router.http_worker.relay.exchanges))
             pass_time(1)
             await reader.readuntil(b"\r\n\r\n")
             pass_time(1700)

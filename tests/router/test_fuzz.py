@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 
 from adp_router.cache.keys import Scope
 from adp_router.config.tenants import Allowance
-from adp_router.owner.messages import RefusedError
+from adp_router.messages.errors import RefusedError
 from adp_router.probe import frames, json_form
-from adp_router.proxy import bodies
-from adp_router.proxy.isolation import STEERING_FIELDS, Sealer, confine_body
-from adp_router.proxy.tenants import Tenant
-from adp_router.proxy.usage import UsageRemover, UsageScanner, ask_for_usage
+from adp_router.request import bodies
+from adp_router.request.isolation import STEERING_FIELDS, Sealer, confine_body
+from adp_router.request.tenants import Tenant
+from adp_router.request.usage import UsageRemover, UsageScanner, ask_for_usage
 from tests.support.routers import running
 from tests.support.stubs import RawStub, usage
 from tests.support.waiting import until

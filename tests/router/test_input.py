@@ -7,7 +7,7 @@ import json
 import pytest
 
 from adp_policies.costs import ActiveRequests
-from adp_router.proxy.bodies import MAX_VALUES
+from adp_router.request.bodies import MAX_VALUES
 from tests.support.routers import CHAT, COMPLETIONS, running
 from tests.support.stubs import Stub
 from tests.support.waiting import until
@@ -105,7 +105,7 @@ async def test_a_body_over_the_limit_is_refused_however_it_comes(engine):
             async with connect(router.url) as (reader, writer):
                 writer.write(request)
                 assert (await reader.readline()).startswith(b"HTTP/1.1 413")
-        assert router.router.frontend.listener.buffers.used_bytes == 0
+        assert router.router.http_worker.listener.buffers.used_bytes == 0
     assert not engine.seen
 
 

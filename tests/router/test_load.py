@@ -77,7 +77,7 @@ async def test_a_burst_behind_a_slow_tokenizer_spreads_evenly(emulated_tokenizer
     settings = {"pool": {"tokenizer": emulated_tokenizer}, "timeouts": {"tokenize": "30s"}}
     async with Stub() as engine, running({"url": engine.url, "ranks": 8}, **settings) as router:
         burst = asyncio.create_task(hold(router, engine, [{"prompt": f"{n} {LONG_TEXT}"} for n in range(64)]))
-        await until(lambda: router.router.frontend.threads.waiting == 62)
+        await until(lambda: router.router.http_worker.threads.waiting == 62)
         stalled_tokenizer.set()
         assert set((await burst).values()) <= {7, 8, 9}
 
@@ -107,13 +107,13 @@ async def test_clients_that_leave_leave_nothing_behind(stage, emulated_tokenizer
         async with running(endpoint, pool=pool, tenants=tenants, timeouts={"tokenize": "30s"}) as router:
             if stage == "connecting":
                 monkeypatch.setattr(Upstream, "connect", never)
-            frontend = router.router.frontend
+            http_worker = router.router.http_worker
 
             async def have_arrived():
                 waiting = await router.metric("adp_waiting_requests")
                 return {
-                    "reading": frontend.listener.active,
-                    "tokenizing": frontend.threads.waiting + 2,
+                    "reading": http_worker.listener.active,
+                    "tokenizing": http_worker.threads.waiting + 2,
                     "queued": waiting + 2,
                     "streaming": engine.active,
                 }.get(stage, len(arrived)) == 100
@@ -131,9 +131,14 @@ async def test_clients_that_leave_leave_nothing_behind(stage, emulated_tokenizer
             await until(lambda: len(router.lines) == 100 and (stage == "probing" or not engine.active))
             assert await router.is_idle()
             assert {line["ended_by"] for line in router.lines} == {"client"}
-            assert frontend.listener.active == frontend.listener.buffers.used_bytes == frontend.threads.waiting == 0
-            assert not frontend.relay.exchanges
-            assert router.router.owner.table.used_bytes == 0 or stage == "streaming"
+            assert (
+                http_worker.listener.active
+                == http_worker.listener.buffers.used_bytes
+                == http_worker.threads.waiting
+                == 0
+            )
+            assert not http_worker.relay.exchanges
+            assert router.router.scheduler.table.used_bytes == 0 or stage == "streaming"
             assert (await router.post(b"{", headers={"x-api-key": "k"})).status == 400, "the tenant has room again"
 
 

@@ -8,7 +8,7 @@ from tests.support.stubs import Stub
 
 
 async def test_unique_prompts_with_unique_salts_leave_nothing_beyond_the_budgets(emulated_tokenizer, monkeypatch):
-    monkeypatch.setattr("adp_router.owner.decisions.MAX_DECISIONS", 16)
+    monkeypatch.setattr("adp_router.observe.decisions.MAX_DECISIONS", 16)
     settings = {
         "pool": {"tokenizer": emulated_tokenizer},
         "limits": {"mirror_memory": "64KiB", "token_cache": "64KiB"},
@@ -28,4 +28,4 @@ async def test_unique_prompts_with_unique_salts_leave_nothing_beyond_the_budgets
         assert after - before < 500, "less than one object for each two requests"
         assert 0 < await router.metric("adp_mirror_bytes") <= 64 * 1024
         assert await router.metric("adp_mirror_evicted_blocks_total") > 0
-        assert 0 < router.router.frontend.token_cache.used_bytes <= 64 * 1024
+        assert 0 < router.router.http_worker.token_cache.used_bytes <= 64 * 1024

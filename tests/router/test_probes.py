@@ -219,7 +219,7 @@ async def test_probes_that_leave_together_each_get_their_own_answer():
         async with running(through(one), through(other)) as front:
             prompts = [ids(17 + 16 * number, number) for number in range(100)]
             homes = [(await front.complete(prompt)).rank for prompt in prompts]
-            pool = front.router.owner.pools[0]
+            pool = front.router.scheduler.pools[0]
             asked = [Prompt.of(Scope("emulated"), np.array(prompt, np.uint32)) for prompt in prompts]
             answers = await asyncio.gather(*map(pool.prober.probe, asked))
     for prompt, home, (_, report) in zip(prompts, homes, answers, strict=True):

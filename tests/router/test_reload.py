@@ -10,7 +10,7 @@ from aiohttp import web
 
 from adp_router.cli.reloading import Reloader
 from adp_router.config.document import Document
-from adp_router.proxy.frontend import SetupError
+from adp_router.proxy.worker import SetupError
 from adp_router.sim.emulator import Emulator
 from tests.support.routers import configuration, ids, load, running
 from tests.support.stubs import Stub
@@ -78,12 +78,12 @@ async def test_a_pool_that_goes_finishes_what_runs_and_refuses_what_waits():
         async with running(pools=pools("old")) as router:
             engine.gate.clear()
             replies = asyncio.gather(*(router.complete("x", model="old") for _ in range(2)))
-            await until(lambda: engine.active and router.router.owner.pools[0].dispatcher.waiting)
+            await until(lambda: engine.active and router.router.scheduler.pools[0].dispatcher.waiting)
             await reload(router, pools=pools("new"))
             engine.gate.set()
             assert sorted(reply.status for reply in await replies) == [200, 404]
             assert [(await router.complete("x", model=model)).status for model in ("old", "new")] == [404, 200]
-            router.router.owner.ledger.prune(router.router.owner.pools)
+            router.router.scheduler.telemetry.prune([pool.dispatcher for pool in router.router.scheduler.pools])
             page = (await router.admin("/metrics")).body
             assert (b'"old' in page, b'"new/0"' in page) == (False, True)
 
@@ -185,6 +185,6 @@ async def test_a_request_waits_for_the_first_check_of_an_endpoint_that_was_repla
         engine.routes["/health"] = health
         await router.router.reload(load(configuration({"url": engine.url, **endpoint}, pool=pool)))
         reply = asyncio.create_task(router.complete("x"))
-        await until(lambda: router.router.frontend.listener.active or reply.done())
+        await until(lambda: router.router.http_worker.listener.active or reply.done())
         answer.set()
         assert (await reply).status == 200

@@ -112,9 +112,9 @@ async def test_a_request_waits_for_a_sidecars_frozen_engine_once_the_other_repli
             await until(lambda: engine.active)
             await front.admin("/v1/ranks/b/0/drain", {})
             engine.routes["/health"] = never
-            await until(lambda: front.router.owner.catalog.pools["*"].frozen_urls)
+            await until(lambda: front.router.scheduler.catalog.pools["*"].frozen_urls)
             for router in (sidecar, front):
-                router.router.frontend.relay.sweep(0)
+                router.router.http_worker.relay.sweep(0)
             engine.gate.set()
             assert (await reply).status == 200
 
@@ -126,13 +126,13 @@ async def test_a_sidecar_with_an_engine_that_answers_neither_calls_itself_frozen
         async with running(engine.url, other.url, health=SOON_FROZEN, **settings) as sidecar:
             await sidecar.admin("/v1/ranks/b/0/drain", {})
             async with running(through(sidecar), pool={"model": "emulated"}, wait=False) as front:
-                await until(lambda: front.router.owner.catalog.is_ready)
+                await until(lambda: front.router.scheduler.catalog.is_ready)
                 engine.gate.clear()
                 reply = asyncio.create_task(front.complete("x"))
                 await until(lambda: engine.active)
                 engine.routes["/health"] = never
-                await until(lambda: any(pool.frozen_urls for pool in sidecar.router.owner.catalog.pools.values()))
-                sidecar.router.frontend.relay.sweep(0)
+                await until(lambda: any(pool.frozen_urls for pool in sidecar.router.scheduler.catalog.pools.values()))
+                sidecar.router.http_worker.relay.sweep(0)
                 assert "x-adp-frozen" not in (await sidecar.call("GET", f"{sidecar.url}/health")).headers
                 engine.gate.set()
                 assert (await reply).status == 200

@@ -12,7 +12,7 @@ import pytest
 from aiohttp import web
 
 from adp_router.prompts.apis import Api
-from adp_router.proxy.isolation import STEERING_FIELDS
+from adp_router.request.isolation import STEERING_FIELDS
 from adp_router.sim.emulator import Emulator
 from tests.support.routers import CHAT, COMPLETIONS, configuration, ids, load, running, through
 from tests.support.stubs import SSE, Stub
@@ -287,7 +287,7 @@ async def test_the_queue_serves_by_priority_and_then_by_share(engine, acme, orde
         await until(lambda: engine.active)
         for letter, key in [("z", ZETA)] * 3 + [("a", ACME)] * 3:
             replies.append(asyncio.create_task(router.complete(letter, key)))
-            await until(lambda: len(router.router.owner.pools[0].dispatcher.waiting) == len(replies) - 1)
+            await until(lambda: len(router.router.scheduler.pools[0].dispatcher.waiting) == len(replies) - 1)
         engine.gate.set()
         await asyncio.gather(*replies)
     assert "".join(seen.json["prompt"] for seen in engine.seen[1:]) == order

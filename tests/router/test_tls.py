@@ -49,7 +49,7 @@ async def test_a_front_reaches_a_sidecar_that_asks_for_its_certificate(files, tm
             assert (await front.ranks())["a/0"]["connected"]
         for lacking in ({"ca": files.ca}, files._asdict() | {"ca": Files.issue(tmp_path / "other").ca}):
             async with running(endpoint | {"tls": lacking}, wait=False) as front:
-                await front.router.owner.pools[0].monitors[0].has_checked.wait()
+                await front.router.scheduler.pools[0].monitors[0].has_checked.wait()
                 assert (await front.complete("x")).status == 503
 
 
@@ -57,7 +57,7 @@ async def test_a_reload_rotates_the_listeners_certificate(files, tmp_path):
     async with Stub() as engine, aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True)) as session:
         data = configuration(engine.url, tls=files.listening())
         async with Router(load(data)) as router:
-            await until(lambda: router.owner.catalog.is_ready)
+            await until(lambda: router.scheduler.catalog.is_ready)
             old = files.client()
             async with session.post(router.url + "/v1/completions", json={}, ssl=old) as response:
                 assert response.status == 200

@@ -34,8 +34,8 @@ async def through(worker, router, send):
 
 async def test_workers_share_load_and_limits_and_a_dead_one_is_replaced(tmp_path):
     async with Stub() as engine, serving(tmp_path, settings({"url": engine.url, "ranks": 4})) as router:
-        owner = psutil.Process(router.process.pid)
-        first, second = owner.children()
+        scheduler = psutil.Process(router.process.pid)
+        first, second = scheduler.children()
         engine.gate.clear()
 
         async def hold_four():
@@ -56,8 +56,8 @@ async def test_workers_share_load_and_limits_and_a_dead_one_is_replaced(tmp_path
             return sum(await router.active()) == engine.active == 4
 
         await until(is_released)
-        await until(lambda: len(owner.children()) == 2)
-        (third,) = (worker for worker in owner.children() if worker != second)
+        await until(lambda: len(scheduler.children()) == 2)
+        (third,) = (worker for worker in scheduler.children() if worker != second)
         kept += await through(third, router, hold_four)
 
         router.process.terminate()

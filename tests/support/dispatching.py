@@ -8,8 +8,9 @@ from adp_router.cache.keys import Prompt, Scope
 from adp_router.cache.table import BlockTable
 from adp_router.config.schema import PoolConfig
 from adp_router.dispatch.dispatcher import Dispatcher
-from adp_router.dispatch.jobs import Job, Usage
-from adp_router.fleet.ranks import Fleet
+from adp_router.dispatch.jobs import Job
+from adp_router.fleet.fleet import Fleet
+from adp_router.messages.results import Usage
 
 
 def prompt(*parts):

@@ -4,17 +4,18 @@ import time
 
 from aiohttp import web
 
-from adp_router.owner.decisions import Attempt, Decision, reason_for
-from adp_router.owner.inputs import read_inputs
-from adp_router.owner.messages import Ask, RefusedError
-from adp_router.owner.owner import Owner
-from adp_router.owner.request_record import RequestRecord
+from adp_router.messages.errors import RefusedError
+from adp_router.messages.placement import PlacementRequest
+from adp_router.messages.record import RequestRecord
+from adp_router.observe.decisions import Attempt, Decision, reason_for
+from adp_router.observe.inputs import read_inputs
 from adp_router.prompts.apis import Api
-from adp_router.proxy import bodies, isolation
-from adp_router.proxy.headers import bearer_token, is_among, sort_headers
-from adp_router.proxy.intake import Caller, Intake
 from adp_router.proxy.replies import json_reply
-from adp_router.proxy.tenants import Tenant
+from adp_router.request import bodies, isolation
+from adp_router.request.headers import bearer_token, is_among, sort_headers
+from adp_router.request.intake import Caller, Intake
+from adp_router.request.tenants import Tenant
+from adp_router.scheduler.scheduler import Scheduler
 from adp_router.telemetry.logs import clip
 
 _LISTED, _MAX_LISTED = 50, 500
@@ -24,8 +25,8 @@ _API_OF_FIELD = {"messages": Api.CHAT, "prompt": Api.COMPLETIONS, "input": Api.R
 class ExplanationRoutes:
     intake: Intake
 
-    def __init__(self, owner: Owner) -> None:
-        self._owner = owner
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
 
     async def explain(self, request: web.BaseRequest) -> web.StreamResponse:
         """The body takes the way of a real one as far as the choice, so that the two cannot disagree."""
@@ -43,24 +44,28 @@ class ExplanationRoutes:
         limit = request.query.get("limit", str(_LISTED))
         if not (limit.isascii() and limit.isdecimal() and len(limit) < 10 and 0 < int(limit) <= _MAX_LISTED):
             raise RefusedError(400, "invalid_limit", f"The limit is a whole number from 1 to {_MAX_LISTED}.")
-        return json_reply({"decisions": [one.summary() for one in self._owner.ledger.decisions.recent(int(limit))]})
+        return json_reply(
+            {"decisions": [one.summary() for one in self._scheduler.telemetry.decisions.recent(int(limit))]}
+        )
 
     async def decision(self, request: web.BaseRequest) -> web.StreamResponse:
-        decision = self._owner.ledger.decisions.find(request.path.removeprefix("/v1/decisions/"))
+        decision = self._scheduler.telemetry.decisions.find(request.path.removeprefix("/v1/decisions/"))
         if decision is None:
             message = "No recent request has this id. Give the x-request-id of a reply from this router."
             raise RefusedError(404, "unknown_decision", message)
         return json_reply(decision.describe())
 
-    async def _preview(self, ask: Ask) -> Decision:
-        pool, job = self._owner.prepare(ask)
+    async def _preview(self, ask: PlacementRequest) -> Decision:
+        pool, job = self._scheduler.prepare(ask)
         if pool.prober.targets:
             job.report = (await pool.prober.probe(job.prompt, pool.dispatcher.shortlist(job)))[1]
         if not pool.fleet.ranks:
             raise RefusedError(503, "no_healthy_rank", "The pool has no ranks.")
         verdict, report = pool.dispatcher.explain(job, job.arrived_s), pool.dispatcher.report_for(job)
         probe = (None, None, None) if report is None else (report.blind, job.shortlist, 0.0)
-        attempt = Attempt(verdict, reason_for(verdict, job), read_inputs(pool), time.monotonic(), *probe)
+        attempt = Attempt(
+            verdict, reason_for(verdict, job), read_inputs(pool.fleet, pool.feeds), time.monotonic(), *probe
+        )
         decision = Decision(None, ask.pool, ask.tenant, time.time(), [attempt], prompt_tokens=job.prompt.length)
         if verdict.rank is not None:
             decision.matched_tokens = int(verdict.request.matched_tokens[verdict.rank])

@@ -16,14 +16,14 @@ from adp_router.admin.overview import overview
 from adp_router.admin.page import Page
 from adp_router.admin.probes import ProbeRoutes
 from adp_router.admin.status import describe_ranks
-from adp_router.owner.messages import RefusedError
-from adp_router.owner.owner import Owner
+from adp_router.messages.errors import RefusedError
 from adp_router.probe import frames, json_form
-from adp_router.proxy.headers import bearer_token, is_among
 from adp_router.proxy.http import Handler
-from adp_router.proxy.intake import Intake
 from adp_router.proxy.replies import json_reply, refusal
+from adp_router.request.headers import bearer_token, is_among
+from adp_router.request.intake import Intake
 from adp_router.reuse.stores import Stores
+from adp_router.scheduler.scheduler import Scheduler
 
 _log = logging.getLogger(__name__)
 
@@ -46,12 +46,12 @@ class _Collected(Collector):
 class AdminListener:
     """Call `configure` before anything else."""
 
-    def __init__(self, owner: Owner, stores: Stores, is_ready: Callable[[], bool]) -> None:
-        self._owner = owner
+    def __init__(self, scheduler: Scheduler, stores: Stores, is_ready: Callable[[], bool]) -> None:
+        self._scheduler = scheduler
         self._is_ready = is_ready
-        self._probes = ProbeRoutes(owner)
-        self._explanations = ExplanationRoutes(owner)
-        publish = _Route("POST", "peer", publications.PublicationRoutes(owner, stores).answer)
+        self._probes = ProbeRoutes(scheduler)
+        self._explanations = ExplanationRoutes(scheduler)
+        publish = _Route("POST", "peer", publications.PublicationRoutes(scheduler, stores).answer)
         self._routes = {
             "/": _Route("GET", "open", Page().serve),
             "/page/data": _Route("GET", "read", self._page_data),
@@ -109,23 +109,25 @@ class AdminListener:
     async def _metrics(self, request: web.BaseRequest) -> web.StreamResponse:
         """Values are read on the loop, where they cannot change, and written out in a thread."""
         families = []
-        for family in self._owner.ledger.metrics.registry.collect():
+        for family in self._scheduler.telemetry.metrics.registry.collect():
             families.append(family)
             await asyncio.sleep(0)  # with hundreds of ranks, reading them all at once would hold up the streams
         page = await asyncio.to_thread(generate_latest, _Collected(families))
         return web.Response(body=page, headers={"content-type": CONTENT_TYPE_PLAIN_0_0_4})
 
     async def _ranks(self, request: web.BaseRequest) -> web.StreamResponse:
-        return json_reply({"ranks": describe_ranks(self._owner)})
+        return json_reply({"ranks": describe_ranks(self._scheduler)})
 
     async def _page_data(self, request: web.BaseRequest) -> web.StreamResponse:
-        return json_reply(overview(self._owner) | {"ready": self._is_ready()}, headers={"cache-control": "no-store"})
+        return json_reply(
+            overview(self._scheduler) | {"ready": self._is_ready()}, headers={"cache-control": "no-store"}
+        )
 
     async def _drain_rank(self, request: web.BaseRequest) -> web.StreamResponse:
         rank_id, _, action = request.path.removeprefix("/v1/ranks/").rpartition("/")
         if action not in ("drain", "resume"):
             raise _unknown_route()
-        fleets = [pool.fleet for pool in self._owner.pools if request.query.get("pool") in (None, pool.fleet.name)]
+        fleets = [pool.fleet for pool in self._scheduler.pools if request.query.get("pool") in (None, pool.fleet.name)]
         fleets = [fleet for fleet in fleets if rank_id in fleet.ids]
         if not fleets:
             raise RefusedError(404, "unknown_rank", "There is no such rank. /v1/ranks lists them.")
@@ -135,7 +137,7 @@ class AdminListener:
         fleet.ranks[fleet.ids.index(rank_id)].is_drained = action == "drain"
         fleet.refresh()
         _log.info("Rank %s %s.", rank_id, "is drained" if action == "drain" else "is resumed")
-        described = describe_ranks(self._owner)
+        described = describe_ranks(self._scheduler)
         return json_reply(next(rank for rank in described if (rank["pool"], rank["id"]) == (fleet.name, rank_id)))
 
 

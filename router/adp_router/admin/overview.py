@@ -5,31 +5,34 @@ from typing import Any
 
 from adp_router.admin.status import describe_rank, memory_parts
 from adp_router.fleet.ranks import Rank
-from adp_router.owner.audit import ADVICE
-from adp_router.owner.decisions import MAX_DECISIONS, Decision
-from adp_router.owner.owner import Owner
-from adp_router.owner.pool import Pool
+from adp_router.observe.audit import ADVICE
+from adp_router.observe.decisions import MAX_DECISIONS, Decision
+from adp_router.scheduler.pool import Pool
+from adp_router.scheduler.scheduler import Scheduler
 
 _DECISIONS, _RUNNING_DECISIONS = 12, 3
 _NAMED_RANKS = 4
 _NEARLY_FULL = 0.98
 
 
-def overview(owner: Owner) -> dict[str, Any]:
-    pools = [_describe_pool(pool) for pool in owner.pools]
+def overview(scheduler: Scheduler) -> dict[str, Any]:
+    pools = [_describe_pool(pool) for pool in scheduler.pools]
     warnings = [
-        text for pool, shown in zip(owner.pools, pools, strict=True) for text in _warnings(pool, shown["ranks"])
+        text for pool, shown in zip(scheduler.pools, pools, strict=True) for text in _warnings(pool, shown["ranks"])
     ]
-    if owner.table.evicted_blocks and owner.table.used_bytes > _NEARLY_FULL * owner.config.limits.mirror_memory:
+    if (
+        scheduler.table.evicted_blocks
+        and scheduler.table.used_bytes > _NEARLY_FULL * scheduler.config.limits.mirror_memory
+    ):
         warnings.append("The router's memory for blocks is full, so it forgets some; raise limits.mirror_memory.")
-    if owner.ledger.last_reload_was_refused:
+    if scheduler.telemetry.last_reload_was_refused:
         warnings.append("The changed configuration was refused, so the router runs on the old one. Its log says why.")
     return {
         "pools": pools,
         "warnings": warnings,
-        "history": list(owner.ledger.history.steps),
-        "decisions": [decision.summary() for decision in _shown(owner.ledger.decisions.recent(MAX_DECISIONS))],
-        "memory": [part._asdict() for part in memory_parts(owner).values()],
+        "history": list(scheduler.telemetry.history.steps),
+        "decisions": [decision.summary() for decision in _shown(scheduler.telemetry.decisions.recent(MAX_DECISIONS))],
+        "memory": [part._asdict() for part in memory_parts(scheduler).values()],
     }
 
 

@@ -7,9 +7,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from adp_router.fleet.ranks import LOAD_NAMES, Rank
-from adp_router.owner.owner import Owner
-from adp_router.owner.pool import Pool
 from adp_router.reuse.stores import Stores
+from adp_router.scheduler.pool import Pool
+from adp_router.scheduler.scheduler import Scheduler
 
 _RANK_GAUGES = {
     "healthy": "1 if the rank takes requests.",
@@ -23,8 +23,8 @@ _RANK_GAUGES = {
 }
 
 
-def describe_ranks(owner: Owner) -> list[dict[str, Any]]:
-    return [describe_rank(pool, rank) for pool in owner.pools for rank in pool.fleet.ranks]
+def describe_ranks(scheduler: Scheduler) -> list[dict[str, Any]]:
+    return [describe_rank(pool, rank) for pool in scheduler.pools for rank in pool.fleet.ranks]
 
 
 def describe_rank(pool: Pool, rank: Rank) -> dict[str, Any]:
@@ -62,23 +62,23 @@ class MemoryPart(NamedTuple):
     max_bytes: int
 
 
-def memory_parts(owner: Owner) -> dict[str, MemoryPart]:
-    limits, workers = owner.config.limits, owner.ledger.workers.values()
+def memory_parts(scheduler: Scheduler) -> dict[str, MemoryPart]:
+    limits, workers = scheduler.config.limits, scheduler.telemetry.workers.values()
     cached, buffered = sum(one.token_cache_bytes for one in workers), sum(one.buffered_bytes for one in workers)
     return {
-        "mirror": MemoryPart("blocks", owner.table.used_bytes, limits.mirror_memory),
+        "mirror": MemoryPart("blocks", scheduler.table.used_bytes, limits.mirror_memory),
         "token_cache": MemoryPart("cached tokens", cached, limits.token_cache),
         "buffered_bodies": MemoryPart("request bodies", buffered, limits.buffered_bodies),
     }
 
 
 class Gauges(Collector):
-    def __init__(self, owner: Owner, stores: Stores) -> None:
-        self._owner = owner
+    def __init__(self, scheduler: Scheduler, stores: Stores) -> None:
+        self._scheduler = scheduler
         self._stores = stores
 
     def collect(self) -> Iterator[Metric]:
-        ranks = describe_ranks(self._owner)
+        ranks = describe_ranks(self._scheduler)
         for name, about in _RANK_GAUGES.items():
             gauge = GaugeMetricFamily(f"adp_rank_{name}", about, labels=["pool", "rank"])
             for rank in ranks:
@@ -87,19 +87,19 @@ class Gauges(Collector):
         waiting = GaugeMetricFamily("adp_waiting_requests", "Requests that wait in the router.", labels=["pool"])
         drift = GaugeMetricFamily("adp_audit_drift", "1 while wrong predictions are set aside.", labels=["pool"])
         pin = GaugeMetricFamily("adp_audit_pin_ignored", "1 while blocks turn up on other ranks.", labels=["pool"])
-        for pool in self._owner.pools:
+        for pool in self._scheduler.pools:
             waiting.add_metric([pool.fleet.name], len(pool.dispatcher.waiting))
             drift.add_metric([pool.fleet.name], pool.audit.drift_cause is not None)
             pin.add_metric([pool.fleet.name], pool.audit.pin_is_ignored)
         yield from (waiting, drift, pin)
-        for name, part in memory_parts(self._owner).items():
+        for name, part in memory_parts(self._scheduler).items():
             yield GaugeMetricFamily(f"adp_{name}_bytes", f"Memory that {part.holds} take.", part.used_bytes)
             yield GaugeMetricFamily(f"adp_{name}_budget_bytes", f"The most that {part.holds} may take.", part.max_bytes)
-        refused = self._owner.ledger.last_reload_was_refused
+        refused = self._scheduler.telemetry.last_reload_was_refused
         yield GaugeMetricFamily("adp_reload_refused", "1 while the last changed configuration is refused.", refused)
-        evicted = self._owner.table.evicted_blocks
+        evicted = self._scheduler.table.evicted_blocks
         yield CounterMetricFamily("adp_mirror_evicted_blocks", "Blocks lost to the budget.", evicted)
-        log = self._owner.ledger.request_log
+        log = self._scheduler.telemetry.request_log
         dropped = 0 if log is None else log.dropped
         yield CounterMetricFamily("adp_log_dropped_lines", "Request lines that the log's reader missed.", dropped)
         yield from self._published()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from adp_router.config.document import ConfigError, Document, Stamps, stamp_of
 from adp_router.config.load import load_config
-from adp_router.proxy.frontend import SetupError
+from adp_router.proxy.worker import SetupError
 from adp_router.server import Router
 
 _log = logging.getLogger(__name__)
@@ -39,13 +39,13 @@ class Reloader:
             await self._take(await asyncio.to_thread(Document.read, self._path))
         except ConfigError as error:
             _log.error("The new configuration is refused, and the old one stays. %s", error)
-            self._router.owner.ledger.reloaded(was_refused=True)
+            self._router.scheduler.telemetry.reloaded(was_refused=True)
         except Exception:  # noqa: BLE001 - the next file must still be read
             _log.exception("The new configuration could not be taken on, and the old one stays.")
-            self._router.owner.ledger.reloaded(was_refused=True)
+            self._router.scheduler.telemetry.reloaded(was_refused=True)
         else:
             _log.info("The configuration is reloaded.")
-            self._router.owner.ledger.reloaded(was_refused=False)
+            self._router.scheduler.telemetry.reloaded(was_refused=False)
 
     async def _take(self, document: Document) -> None:
         try:

@@ -5,7 +5,7 @@ import numpy as np
 from adp_policies import IntArray, Request
 from adp_policies.pace import Pace
 from adp_router.dispatch.jobs import Job, Lease
-from adp_router.fleet.ranks import Fleet
+from adp_router.fleet.fleet import Fleet
 from adp_router.fleet.reusing import BRANCH, CPU, DISK, LAYERS, MOVED, REUSE_NAMES
 from adp_router.reuse.hybrid import Resume
 

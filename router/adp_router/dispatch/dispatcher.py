@@ -16,14 +16,16 @@ from adp_policies.verdicts import Verdict
 from adp_policies.waves import Hold, due_wave
 from adp_router.dispatch.credit import credit
 from adp_router.dispatch.forecast import Forecast
-from adp_router.dispatch.jobs import Job, Usage
+from adp_router.dispatch.jobs import Job
 from adp_router.dispatch.leases import Leases
 from adp_router.dispatch.popularity import Popularity
 from adp_router.dispatch.waiting import Waiting
+from adp_router.fleet.fleet import Fleet
 from adp_router.fleet.matching import Match, ProbeReport, match
-from adp_router.fleet.ranks import GONE, QUEUED, Endpoint, Fleet
+from adp_router.fleet.ranks import GONE, QUEUED, Endpoint
 from adp_router.fleet.reusing import BRANCH
 from adp_router.fleet.shortlist import Shortlist
+from adp_router.messages.results import Usage
 
 _log = logging.getLogger(__name__)
 

@@ -7,8 +7,10 @@ import numpy as np
 from adp_policies.kernels import INDEPENDENT, OUTPUT_TOKENS
 from adp_policies.pace import Pace
 from adp_router.dispatch import speeds
-from adp_router.dispatch.jobs import Job, Lease, Usage
-from adp_router.fleet.ranks import CONTEXT, QUEUED, REQUESTS, Endpoint, Fleet, Rank
+from adp_router.dispatch.jobs import Job, Lease
+from adp_router.fleet.fleet import Fleet
+from adp_router.fleet.ranks import CONTEXT, QUEUED, REQUESTS, Endpoint, Rank
+from adp_router.messages.results import Usage
 
 _MEAN_OVER = 128
 _LONGEST_GAP_S = 5.0

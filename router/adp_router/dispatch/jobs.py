@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from adp_policies import BoolArray
 from adp_policies.verdicts import Verdict
@@ -12,16 +12,6 @@ from adp_router.fleet.learning import Stamps
 from adp_router.fleet.matching import ProbeReport
 from adp_router.fleet.ranks import Endpoint, Rank
 from adp_router.reuse.hybrid import Resume
-
-
-class Usage(NamedTuple):
-    """What the engine said of a request."""
-
-    prompt_tokens: int | None = None
-    cached_tokens: int | None = None
-    output_tokens: int | None = None
-    events: int | None = None
-    """Of a stream that told no counts: about one for each token."""
 
 
 @dataclass(slots=True, eq=False, kw_only=True)

@@ -10,11 +10,13 @@ from adp_policies.compiled import kernel
 from adp_policies.verdicts import Verdict
 from adp_router.dispatch.credit import claim, predict_states
 from adp_router.dispatch.forecast import Forecast
-from adp_router.dispatch.jobs import Job, Lease, Usage
+from adp_router.dispatch.jobs import Job, Lease
 from adp_router.dispatch.sharing import Sharing
 from adp_router.fleet import learning
+from adp_router.fleet.fleet import Fleet
 from adp_router.fleet.matching import Match, match
-from adp_router.fleet.ranks import GONE, QUEUED, Fleet
+from adp_router.fleet.ranks import GONE, QUEUED
+from adp_router.messages.results import Usage
 
 
 class Leases:

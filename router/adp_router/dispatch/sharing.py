@@ -5,7 +5,7 @@ import numpy as np
 from adp_policies import IntArray
 from adp_router.cache.kernels import Keys
 from adp_router.dispatch.jobs import Job
-from adp_router.fleet.ranks import Fleet
+from adp_router.fleet.fleet import Fleet
 
 
 class Sharing:

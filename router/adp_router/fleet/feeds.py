@@ -20,7 +20,8 @@ from adp_router.engines.trtllm import PolledFeed
 from adp_router.engines.zmq_feed import Position, ZmqFeed
 from adp_router.engines.zmq_inbox import Context
 from adp_router.fleet import snapshots
-from adp_router.fleet.ranks import GONE, Endpoint, Fleet, Rank
+from adp_router.fleet.fleet import Fleet
+from adp_router.fleet.ranks import GONE, Endpoint, Rank
 from adp_router.reuse.hybrid import GroupRemoved
 from adp_router.telemetry.metrics import Metrics
 from adp_router.telemetry.tasks import Tasks

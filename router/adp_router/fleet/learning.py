@@ -5,7 +5,8 @@ from numpy.typing import NDArray
 
 from adp_router.cache.kernels import Keys
 from adp_router.cache.keys import Prompt
-from adp_router.fleet.ranks import Fleet, Rank
+from adp_router.fleet.fleet import Fleet
+from adp_router.fleet.ranks import Rank
 
 Stamps = NDArray[np.uint32]
 

@@ -7,7 +7,7 @@ import numpy as np
 from adp_policies import BoolArray, IntArray
 from adp_router.cache.keys import Prompt
 from adp_router.cache.table import NO_LANE
-from adp_router.fleet.ranks import Fleet
+from adp_router.fleet.fleet import Fleet
 
 if TYPE_CHECKING:
     from adp_router.reuse.chunks import Search

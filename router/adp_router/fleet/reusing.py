@@ -4,18 +4,20 @@ A fleet has a `Reuse` only while its configuration or its events call for one.
 """
 
 from collections.abc import Collection
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
 from adp_policies import IntArray
 from adp_router.cache.keys import Prompt, Scope
-from adp_router.cache.table import NO_LANE
+from adp_router.cache.table import NO_LANE, BlockTable
+from adp_router.config.schema import PoolConfig
+from adp_router.fleet.ranks import Rank
 from adp_router.reuse.hybrid import CheckpointRule, GroupRemoved, GroupStored, PredictedStates, SparseGroups
+from adp_router.reuse.stores import Stores
 from adp_router.reuse.tiers import Dropped, LowerTiers, Offloaded, Tier, loadable_tokens
 
 if TYPE_CHECKING:
-    from adp_router.fleet.ranks import Fleet, Rank
     from adp_router.reuse.chunks import Search
     from adp_router.reuse.layers import Checkpoint
 
@@ -26,8 +28,23 @@ BRANCH, CPU, DISK, LAYERS, MOVED = range(len(REUSE_NAMES))
 _SEARCHED_TOKENS_PER_S = 10_000_000  # a quarter of the measured speed
 
 
+class _Fleet(Protocol):
+    """What this module reads of the fleet that holds it."""
+
+    name: str
+    config: PoolConfig
+    table: BlockTable
+    stores: Stores
+    ranks: list[Rank]
+    ids: list[str]
+    grain: int
+    trusts_reports: bool
+
+    def key_model(self, scope: Scope) -> str: ...
+
+
 class Reuse:
-    def __init__(self, fleet: "Fleet") -> None:
+    def __init__(self, fleet: _Fleet) -> None:
         self._fleet = fleet
         self._groups: dict[Rank, SparseGroups] = {}
         self._epochs: dict[Rank, int] = {}
@@ -71,7 +88,7 @@ class Reuse:
                 lanes = self._tier_lanes.setdefault(size, np.full((len(Tier), len(fleet.ranks)), NO_LANE))
                 lanes[:, rank.index] = tiers.lanes
 
-    def apply(self, rank: "Rank", event: GroupStored | GroupRemoved | Offloaded | Dropped) -> bool:
+    def apply(self, rank: Rank, event: GroupStored | GroupRemoved | Offloaded | Dropped) -> bool:
         """False if the event, or a part of it, cannot be placed."""
         fleet, mirror = self._fleet, rank.mirror
         assert mirror is not None
@@ -90,7 +107,7 @@ class Reuse:
             self.follow_fleet()
         return self._groups[rank].apply(event)
 
-    def lose_events(self, rank: "Rank") -> None:
+    def lose_events(self, rank: Rank) -> None:
         """Nothing that the rank's events have said holds any longer. The fleet must be refreshed."""
         self._drop_groups(rank)
         self._hybrid.discard(rank)
@@ -99,11 +116,11 @@ class Reuse:
             del self._tier_sizes[rank]
             self._tier_lanes = {}
 
-    def withdraw(self, rank: "Rank") -> None:
+    def withdraw(self, rank: Rank) -> None:
         """The rank has restarted, and has lost what it published."""
         self._withdraw([rank], [rank])
 
-    def holder(self, rank: "Rank") -> str:
+    def holder(self, rank: Rank) -> str:
         """Pools share the chunk directory, and may give their ranks the same ids."""
         return f"{rank.id} {self._fleet.name}"
 
@@ -141,16 +158,16 @@ class Reuse:
             np.maximum(reuse[MOVED], moved, out=reuse[MOVED])
         return reuse
 
-    def use_checkpoint(self, rank: "Rank", prompt: Prompt) -> None:
+    def use_checkpoint(self, rank: Rank, prompt: Prompt) -> None:
         index = self._fleet.stores.layers
         if index is not None and (checkpoint := self._checkpoints(prompt).get(rank.id)) is not None:
             index.use(checkpoint)
 
-    def can_load(self, rank: "Rank") -> bool:
+    def can_load(self, rank: Rank) -> bool:
         """Whether the engine may count as cached what did not come from the rank's own prefix cache."""
         return rank in self._tiers or rank.endpoint.config.blend or self._fleet.config.layers is not None
 
-    def predicted_states(self, rank: "Rank") -> PredictedStates | None:
+    def predicted_states(self, rank: Rank) -> PredictedStates | None:
         """None unless the rank has a rule, and no events that say better."""
         return None if rank in self._groups else self._states.get(rank)
 
@@ -192,7 +209,7 @@ class Reuse:
             if rank in fallen or epoch != states.epoch:
                 states.forget(epoch)
 
-    def _withdraw(self, checkpoints_of: Collection["Rank"], chunks_of: Collection["Rank"]) -> None:
+    def _withdraw(self, checkpoints_of: Collection[Rank], chunks_of: Collection[Rank]) -> None:
         stores = self._fleet.stores
         if stores.layers is not None and checkpoints_of:
             stores.layers.forget(self._fleet.name, {rank.id for rank in checkpoints_of})
@@ -200,7 +217,7 @@ class Reuse:
             for rank in chunks_of:
                 stores.chunks.forget(self.holder(rank))
 
-    def _drop_groups(self, rank: "Rank") -> None:
+    def _drop_groups(self, rank: Rank) -> None:
         if rank in self._groups:
             self._groups.pop(rank).forget()
             del self._epochs[rank]

@@ -13,9 +13,9 @@ from aiohttp import web
 from adp_router.lmcache.bodies import ChunkSize, Registration, decode_small
 from adp_router.lmcache.fingerprints import Fingerprints
 from adp_router.lmcache.placements import MAX_INSTANCES, Placements
-from adp_router.owner.messages import RefusedError
-from adp_router.proxy.bodies import Buffers, Room, read_body
+from adp_router.messages.errors import RefusedError
 from adp_router.proxy.replies import json_reply
+from adp_router.request.bodies import Buffers, Room, read_body
 from adp_router.reuse.bodies import MalformedError, decode
 from adp_router.reuse.chunks import ChunkDirectory
 

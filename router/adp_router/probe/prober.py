@@ -11,10 +11,11 @@ import numpy as np
 from adp_policies import BoolArray, IntArray
 from adp_router.cache.keys import Prompt, Scope
 from adp_router.engines.client import Client
+from adp_router.fleet.fleet import Fleet
 from adp_router.fleet.matching import ProbeReport
-from adp_router.fleet.ranks import GONE, Endpoint, Fleet, Rank
+from adp_router.fleet.ranks import GONE, Endpoint, Rank
 from adp_router.probe import frames
-from adp_router.probe.rounds import Round, Seating
+from adp_router.probe.rounds import Round, RowLayout
 from adp_router.probe.target import Target
 from adp_router.telemetry.metrics import Metrics
 from adp_router.telemetry.tasks import Tasks
@@ -133,7 +134,7 @@ class Prober:
 
     def _send(self, round_: Round, ranks: BoolArray | None) -> None:
         fleet, now_s, queries = self._fleet, self._clock(), len(round_.prompts)
-        round_.begin(self._seating, fleet.own.copy())
+        round_.begin(self._row_layout, fleet.own.copy())
         round_.asked = ranks
         for target in self._healthy if ranks is None else self._targets_of(ranks):
             reason = target.ask(round_, now_s)
@@ -199,7 +200,7 @@ class Prober:
             round_.timer = None
             for at in range(len(round_.prompts)):
                 del self._open[round_.first_ticket + at]
-        is_current = round_.seating.layout == self._fleet.layout
+        is_current = round_.row_layout.layout == self._fleet.layout
         reports = round_.complete(self._reports(round_)) if is_current else [None] * len(round_.futures)
         for future, report in zip(round_.futures, reports, strict=True):
             if not future.done():
@@ -308,4 +309,4 @@ class Prober:
             for place, rank in enumerate(own):
                 seats[rank.index] = before, len(own), place
             before += len(own)
-        self._seating = Seating(self._fleet.layout, spans, seats)
+        self._row_layout = RowLayout(self._fleet.layout, spans, seats)

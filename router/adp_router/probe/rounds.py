@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _PLAIN = frames.ANSWERED | frames.HAS_LOAD
 
 
-class Seating(NamedTuple):
+class RowLayout(NamedTuple):
     """Where the rows of each rank are in a round's answers, which hold all of one target's before the next one's."""
 
     layout: int
@@ -49,11 +49,11 @@ class Round:
         self._json: dict[int, orjson.Fragment] = {}
         self._written: dict[tuple[int | None, str | None], bytes] = {}
 
-    def begin(self, seating: Seating, own: IntArray) -> None:
-        self.seating = seating
+    def begin(self, row_layout: RowLayout, own: IntArray) -> None:
+        self.row_layout = row_layout
         self.own = own
         """This router's load when the queries left."""
-        self._answers = bytearray(len(self.prompts) * len(seating.seats) * frames.ROW_BYTES)
+        self._answers = bytearray(len(self.prompts) * len(row_layout.seats) * frames.ROW_BYTES)
 
     def as_frames(self, hello: frames.Hello) -> bytes:
         """A prompt that is too long for a frame is asked about in part."""
@@ -78,7 +78,7 @@ class Round:
 
     def take(self, target: object, at: int, queries: int, rows: bytes) -> None:
         """The answers to `queries` queries from the one at `at` on. Ranks beyond the target's own are passed over."""
-        before, own = self.seating.spans[target]
+        before, own = self.row_layout.spans[target]
         size, given = own * frames.ROW_BYTES, len(rows) // queries
         start = (before * len(self.prompts) + at * own) * frames.ROW_BYTES
         if given != size:
@@ -86,8 +86,8 @@ class Round:
         self._answers[start : start + len(rows)] = rows
 
     def take_reuse(self, target: object, at: int, reuse: IntArray) -> None:
-        before, own = self.seating.spans[target]
-        seats, self.extras = self.seating.seats, self.extras or {}
+        before, own = self.row_layout.spans[target]
+        seats, self.extras = self.row_layout.seats, self.extras or {}
         known, search = self.extras.get(at, (None, None))
         if known is None:
             known = np.zeros((len(reuse), len(seats)), np.int64)
@@ -107,9 +107,9 @@ class Round:
 
     def answers(self) -> tuple[IntArray, bool]:
         """By query, field and rank. Also whether every rank answered each as a healthy sidecar does."""
-        table = np.empty((len(self.prompts), frames.FIELDS, len(self.seating.seats)), np.int64)
+        table = np.empty((len(self.prompts), frames.FIELDS, len(self.row_layout.seats)), np.int64)
         known = np.array([prompt.known for prompt in self.prompts])
-        return table, _spread(np.frombuffer(self._answers, np.int32), self.seating.seats, known, table)
+        return table, _spread(np.frombuffer(self._answers, np.int32), self.row_layout.seats, known, table)
 
 
 @kernel(types.int32[::1], types.int64[:, ::1], types.int64[::1], types.int64[:, :, ::1])

@@ -10,7 +10,8 @@ import orjson
 
 from adp_policies import IntArray
 from adp_router.engines.client import CallError, Client
-from adp_router.fleet.ranks import Endpoint, Fleet
+from adp_router.fleet.fleet import Fleet
+from adp_router.fleet.ranks import Endpoint
 from adp_router.probe import frames, json_form
 from adp_router.probe.rounds import Round
 from adp_router.probe.stream_client import Stream

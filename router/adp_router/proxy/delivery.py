@@ -5,21 +5,23 @@ from itertools import count
 
 from aiohttp import web
 
-from adp_router.owner.messages import Ask, Grant, Outcome, OwnerLink, RefusedError
-from adp_router.owner.request_record import RequestRecord
+from adp_router.messages.errors import RefusedError
+from adp_router.messages.link import SchedulerLink
+from adp_router.messages.placement import Outcome, Placement, PlacementRequest
+from adp_router.messages.record import RequestRecord
 from adp_router.prompts.apis import Api
-from adp_router.proxy.bodies import Room
 from adp_router.proxy.exchange import Exchange, Plan
-from adp_router.proxy.headers import BARRED, REQUEST_ID, for_sidecar
-from adp_router.proxy.intake import Order
 from adp_router.proxy.relay import Relay
 from adp_router.proxy.replies import Relayed
-from adp_router.proxy.rewriting import STREAM_FORMS
 from adp_router.proxy.upstream import Upstream
-from adp_router.proxy.usage import response_id
+from adp_router.request.bodies import Room
+from adp_router.request.headers import BARRED, REQUEST_ID, for_sidecar
+from adp_router.request.intake import Order
+from adp_router.request.rewriting import STREAM_FORMS
+from adp_router.request.usage import response_id
 
 KEYS = count()
-"""Name requests and attempts to the owner."""
+"""Name requests and attempts to the scheduler."""
 
 _REASON_OF_STATUS = {
     404: "response_elsewhere",
@@ -36,7 +38,7 @@ _FAULT = Outcome(is_fault=True)
 
 
 class Delivery:
-    __slots__ = ("_clock", "_exchange", "_key", "_order", "_owner", "_record", "_relay", "_request", "_room")
+    __slots__ = ("_clock", "_exchange", "_key", "_order", "_record", "_relay", "_request", "_room", "_scheduler")
 
     def __init__(
         self,
@@ -44,7 +46,7 @@ class Delivery:
         order: Order,
         record: RequestRecord,
         room: Room,
-        owner: OwnerLink,
+        scheduler: SchedulerLink,
         relay: Relay,
         clock: Callable[[], float],
     ) -> None:
@@ -52,7 +54,7 @@ class Delivery:
         self._order = order
         self._record = record
         self._room = room
-        self._owner = owner
+        self._scheduler = scheduler
         self._relay = relay
         self._clock = clock
         self._exchange: Exchange | None = None
@@ -80,12 +82,14 @@ class Delivery:
                 return self._conclude(failed)
             ask.tried, ask.retry = (*ask.tried, record.rank), reason
 
-    async def _attempt(self, ask: Ask, since_s: float, *, may_retry: bool) -> tuple[Exchange | None, str | None]:
+    async def _attempt(
+        self, ask: PlacementRequest, since_s: float, *, may_retry: bool
+    ) -> tuple[Exchange | None, str | None]:
         """Also gives the reason, if it failed and the client has seen nothing."""
         record, outcome, reason = self._record, _NO_OUTCOME, None
         self._key = next(KEYS)
         try:
-            grant = await self._owner.place(self._key, ask)
+            grant = await self._scheduler.place(self._key, ask)
             record.rank, record.matched_tokens = grant.rank_id, grant.matched_tokens
             record.fallback = record.fallback or grant.fallback
             if record.placement_s is None:
@@ -101,10 +105,10 @@ class Delivery:
                 outcome, reason = self._judge(exchange, grant)
                 if exchange.has_replied:
                     record.ended_by = exchange.ended_by or "client"
-            self._owner.settle(self._key, outcome)
+            self._scheduler.settle(self._key, outcome)
         return exchange, reason
 
-    async def _send(self, grant: Grant, held_statuses: frozenset[int]) -> bool:
+    async def _send(self, grant: Placement, held_statuses: frozenset[int]) -> bool:
         """False if no connection could be made, so that nothing was sent."""
         order, record, relay = self._order, self._record, self._relay
         plan = Plan(
@@ -139,7 +143,7 @@ class Delivery:
             may_reuse = False  # the engine closed an idle connection just as we used it
             record.stale_connections += 1
 
-    def _head(self, grant: Grant, upstream: Upstream) -> bytes:
+    def _head(self, grant: Placement, upstream: Upstream) -> bytes:
         order, request_id, method = self._order, self._record.id, self._request.method
         headers = order.headers
         lines = [
@@ -150,7 +154,7 @@ class Delivery:
             b"" if REQUEST_ID in headers.read else b"x-request-id: %b\r\n" % request_id.encode(),
         ]
         if grant.peer_token is not None:
-            lines.append(for_sidecar(grant, self._owner.catalog.router_id, order.ask))
+            lines.append(for_sidecar(grant, self._scheduler.catalog.router_id, order.ask))
         if grant.is_sidecar and order.ask.barred_engines:  # only the sidecar knows what it has behind it
             lines.append(b"%b: %b\r\n" % (BARRED, ",".join(order.ask.barred_engines).encode()))
         if grant.pin is not None:
@@ -166,9 +170,9 @@ class Delivery:
 
     def _on_first_token(self) -> None:
         self._record.ttft_s = self._clock() - self._record.arrived_s
-        self._owner.first_token(self._key)
+        self._scheduler.first_token(self._key)
 
-    def _judge(self, exchange: Exchange, grant: Grant) -> tuple[Outcome, str | None]:
+    def _judge(self, exchange: Exchange, grant: Placement) -> tuple[Outcome, str | None]:
         record, status, ended_by = self._record, exchange.status, exchange.ended_by
         if status == 200 and ended_by == "complete":
             usage = exchange.usage.result()

@@ -12,10 +12,10 @@ from aiohttp import HttpVersion11, web
 from msgspec import Struct
 
 from adp_router.config.sections import TimeoutsConfig
-from adp_router.proxy.headers import HOP_BY_HOP, OURS, REQUEST_ID, named_by_connection
-from adp_router.proxy.rewriting import Rewriter, StreamForm
 from adp_router.proxy.upstream import Connection
-from adp_router.proxy.usage import TAIL_BYTES, UsageScanner
+from adp_router.request.headers import HOP_BY_HOP, OURS, REQUEST_ID, named_by_connection
+from adp_router.request.rewriting import Rewriter, StreamForm
+from adp_router.request.usage import TAIL_BYTES, UsageScanner
 
 _DROPPED = HOP_BY_HOP | {REQUEST_ID}
 _LENGTH = frozenset({b"content-length"})

@@ -12,7 +12,7 @@ from aiohttp import web
 from aiohttp.web_protocol import RequestHandler
 
 from adp_router.config.values import HostPort
-from adp_router.owner.messages import RefusedError
+from adp_router.messages.errors import RefusedError
 from adp_router.proxy.replies import refusal
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]

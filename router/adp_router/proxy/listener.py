@@ -9,14 +9,15 @@ from typing import Any
 from aiohttp import web
 
 from adp_router.engines.client import FROZEN_HEADER
-from adp_router.owner.messages import OwnerLink, RefusedError
-from adp_router.owner.request_record import CLIENT_LEFT, RequestRecord
+from adp_router.messages.errors import RefusedError
+from adp_router.messages.link import SchedulerLink
+from adp_router.messages.record import CLIENT_LEFT, RequestRecord
 from adp_router.prompts.apis import Api
-from adp_router.proxy.bodies import Buffers, Room, read_body
 from adp_router.proxy.delivery import KEYS, Delivery
-from adp_router.proxy.intake import Intake
 from adp_router.proxy.relay import Relay
 from adp_router.proxy.replies import json_reply, refusal
+from adp_router.request.bodies import Buffers, Room, read_body
+from adp_router.request.intake import Intake
 from adp_router.telemetry.logs import clip
 
 _log = logging.getLogger(__name__)
@@ -28,13 +29,13 @@ _FORWARDED_METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE")
 class Listener:
     """Call `configure` before anything else."""
 
-    def __init__(self, owner: OwnerLink, relay: Relay, clock: Callable[[], float]) -> None:
+    def __init__(self, scheduler: SchedulerLink, relay: Relay, clock: Callable[[], float]) -> None:
         self.is_draining = False
         self.drained = asyncio.Event()
         self.buffers = Buffers()
         self._handlers: dict[asyncio.Task[Any], RequestRecord] = {}
         self._is_closing = False
-        self._owner = owner
+        self._scheduler = scheduler
         self._relay = relay
         self._clock = clock
 
@@ -53,7 +54,7 @@ class Listener:
         if not self.active:
             self.drained.set()
 
-    def turn_out(self) -> None:
+    def reject_waiting(self) -> None:
         """Answer the requests whose reply has not begun with 503."""
         self._is_closing = True
         self.drain()
@@ -83,10 +84,10 @@ class Listener:
             return _refuse(error, api, record)
         finally:
             record.duration_s = self._clock() - record.arrived_s
-            self._owner.finish(next(KEYS), record)
+            self._scheduler.finish(next(KEYS), record)
 
     def _health(self) -> web.Response:
-        catalog = self._owner.catalog
+        catalog = self._scheduler.catalog
         if catalog.is_ready:
             return web.Response(status=503 if self.is_draining else 200)
         is_frozen = all(listing.is_frozen for listing in catalog.pools.values())
@@ -95,11 +96,13 @@ class Listener:
     async def _list_models(self, request: web.BaseRequest, record: RequestRecord) -> web.StreamResponse:
         tenants = self.intake.tenants
         if tenants is None or self.intake.is_peer(request):
-            models = await self._owner.list_models(request.headers.get("authorization"))
+            models = await self._scheduler.list_models(request.headers.get("authorization"))
         else:
             tenant = tenants.identify(request)
             record.tenant = tenant.name
-            models = [model for model in await self._owner.list_models(None) if tenants.may_use(tenant, model["id"])]
+            models = [
+                model for model in await self._scheduler.list_models(None) if tenants.may_use(tenant, model["id"])
+            ]
         record.status, record.ended_by = 200, "complete"
         return json_reply({"object": "list", "data": models})
 
@@ -113,12 +116,12 @@ class Listener:
         try:
             caller = intake.identify(request, record)
             if (tenant := caller.tenant) and (tenant.allowance.max_concurrent or tenant.allowance.max_rate):
-                await self._owner.admit(key, tenant.name, tenant.allowance)
+                await self._scheduler.admit(key, tenant.name, tenant.allowance)
             body = await read_body(request, config.limits.body, config.timeouts.client, room)
             whole_s = self._clock()
             order = await intake.read(api, caller, body, record)
             del body  # the order drops it once the reply has begun
-            delivery = Delivery(request, order, record, room, self._owner, self._relay, self._clock)
+            delivery = Delivery(request, order, record, room, self._scheduler, self._relay, self._clock)
             return await delivery.run(whole_s, config.retry.attempts)
         except RefusedError as error:
             return _refuse(error, api, record)
@@ -136,7 +139,7 @@ class Listener:
         finally:
             room.release()
             record.duration_s = self._clock() - record.arrived_s
-            self._owner.finish(key, record)
+            self._scheduler.finish(key, record)
             del self._handlers[handler]
             if self.is_draining and not self.active:
                 self.drained.set()

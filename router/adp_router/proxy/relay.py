@@ -6,7 +6,8 @@ from ssl import SSLContext
 
 from adp_router.config.sections import TimeoutsConfig
 from adp_router.config.tls import EndpointTls
-from adp_router.owner.messages import Address, Ask, Grant, OwnerLink
+from adp_router.messages.link import SchedulerLink
+from adp_router.messages.placement import Address, Placement, PlacementRequest
 from adp_router.proxy.exchange import Exchange
 from adp_router.proxy.upstream import Upstream
 
@@ -17,10 +18,10 @@ _FORGET_AFTER_S = 60.0
 class Relay:
     """Call `configure` before anything else."""
 
-    def __init__(self, owner: OwnerLink, clock: Callable[[], float]) -> None:
+    def __init__(self, scheduler: SchedulerLink, clock: Callable[[], float]) -> None:
         self.keeps_clients = True
-        self.exchanges: dict[Exchange, tuple[Ask, Grant]] = {}
-        self._owner = owner
+        self.exchanges: dict[Exchange, tuple[PlacementRequest, Placement]] = {}
+        self._scheduler = scheduler
         self._clock = clock
         self._upstreams: dict[Address, Upstream] = {}
         self._contexts: Mapping[EndpointTls, SSLContext] = {}
@@ -61,7 +62,7 @@ class Relay:
 
     def _leave_frozen_ranks(self) -> None:
         """Give up on a reply that has not begun, where its replica has stopped answering and another could serve."""
-        for pool, listing in self._owner.catalog.pools.items():
+        for pool, listing in self._scheduler.catalog.pools.items():
             for exchange, (ask, grant) in self.exchanges.items() if listing.frozen_urls and listing.is_ready else ():
                 if ask.pool == pool and grant.address.url in listing.frozen_urls and not exchange.has_begun:
                     exchange.give_up()

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import orjson
 from aiohttp import web
 
-from adp_router.owner.messages import RefusedError
+from adp_router.messages.errors import RefusedError
 from adp_router.prompts.apis import Api
 
 _MESSAGES_TYPES = {

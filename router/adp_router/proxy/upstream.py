@@ -11,7 +11,7 @@ from typing import Protocol, cast
 from urllib.parse import urlsplit
 
 from adp_router.config.sections import TimeoutsConfig
-from adp_router.owner.messages import Address
+from adp_router.messages.placement import Address
 
 _RECEIVE_BYTES = 48 * 1024  # bounds one read, all of which has to be held if the client has stopped reading
 _MAX_PASSED = 32

@@ -1,1 +1,1 @@
-"""Frontends in processes of their own, around the one owner."""
+"""HTTP workers in processes of their own, around the one scheduler."""

@@ -1,4 +1,4 @@
-"""Messages between the owner and one worker, in order, with all those of one turn of the loop in one write.
+"""Messages between the scheduler and one worker, in order, with all those of one turn of the loop in one write.
 
 Both ends are our own processes, on a socket pair that has no address. That is what makes pickle safe here.
 """
@@ -12,8 +12,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, Self, cast
 
 from adp_router.engines.client import CallError
-from adp_router.owner.messages import RefusedError
-from adp_router.proxy.frontend import SetupError
+from adp_router.messages.errors import RefusedError
+from adp_router.proxy.worker import SetupError
 
 _log = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""The two ends of an `OwnerLink` that crosses between processes.
+"""The two ends of a `SchedulerLink` that crosses between processes.
 
 What a client or an engine wrote crosses as JSON, since it may nest deeper than pickle can go.
 """
@@ -9,17 +9,18 @@ from typing import Any, cast
 import orjson
 
 from adp_router.config.tenants import Allowance
-from adp_router.owner.catalog import Catalog
-from adp_router.owner.messages import Ask, Grant, Outcome, Vitals
-from adp_router.owner.owner import Owner
-from adp_router.owner.request_record import RequestRecord
+from adp_router.messages.catalog import Catalog
+from adp_router.messages.link import Vitals
+from adp_router.messages.placement import Outcome, Placement, PlacementRequest
+from adp_router.messages.record import RequestRecord
 from adp_router.prompts.apis import Api
+from adp_router.scheduler.scheduler import Scheduler
 from adp_router.workers.channel import Channel
 
 _SLOTS = 256
 
 
-class RemoteOwner:
+class RemoteScheduler:
     """The worker's end."""
 
     channel: Channel
@@ -28,8 +29,8 @@ class RemoteOwner:
     async def admit(self, key: int, tenant: str, allowance: Allowance) -> None:
         await self.channel.call("admit", key, tenant, allowance)
 
-    async def place(self, key: int, ask: Ask) -> Grant:
-        return cast(Grant, await self.channel.call("place", key, ask))
+    async def place(self, key: int, ask: PlacementRequest) -> Placement:
+        return cast(Placement, await self.channel.call("place", key, ask))
 
     def first_token(self, key: int) -> None:
         self.channel.send("first_token", key)
@@ -50,30 +51,30 @@ class RemoteOwner:
         return list(await self.channel.call("tokenize", pool, api, orjson.dumps(body)))
 
 
-class Delegate:
-    """The owner's end. It knows what its worker holds, so that a dead worker's leases and limits can be released."""
+class WorkerSession:
+    """The scheduler's end. It knows what its worker holds, to release a dead worker's leases and limits."""
 
-    def __init__(self, owner: Owner, slot: int) -> None:
-        self._owner = owner
+    def __init__(self, scheduler: Scheduler, slot: int) -> None:
+        self._scheduler = scheduler
         self._slot = slot
         self._admitted: set[int] = set()
         self._placed: set[int] = set()
         self.handlers: dict[str, Callable[..., Any]] = {
             "admit": self._admit,
             "place": self._place,
-            "first_token": lambda key: owner.first_token(self._own(key)),
+            "first_token": lambda key: scheduler.first_token(self._own(key)),
             "settle": self._settle,
             "finish": self._finish,
-            "report": lambda vitals: owner.report(vitals, slot),
+            "report": lambda vitals: scheduler.report(vitals, slot),
             "list_models": self._list_models,
-            "tokenize": lambda pool, api, body: owner.tokenize(pool, api, orjson.loads(body)),
+            "tokenize": lambda pool, api, body: scheduler.tokenize(pool, api, orjson.loads(body)),
         }
 
     def release_all(self) -> None:
         while self._placed:
-            self._owner.settle(self._own(self._placed.pop()), Outcome())
+            self._scheduler.settle(self._own(self._placed.pop()), Outcome())
         while self._admitted:
-            self._owner.allowances.release(self._own(self._admitted.pop()))
+            self._scheduler.tenant_limits.release(self._own(self._admitted.pop()))
 
     def _own(self, key: int) -> int:
         """Each worker counts its keys from 0."""
@@ -81,19 +82,19 @@ class Delegate:
 
     async def _admit(self, key: int, tenant: str, allowance: Allowance) -> None:
         self._admitted.add(key)
-        await self._owner.admit(self._own(key), tenant, allowance)
+        await self._scheduler.admit(self._own(key), tenant, allowance)
 
-    async def _place(self, key: int, ask: Ask) -> Grant:
+    async def _place(self, key: int, ask: PlacementRequest) -> Placement:
         self._placed.add(key)
-        return await self._owner.place(self._own(key), ask)
+        return await self._scheduler.place(self._own(key), ask)
 
     async def _list_models(self, authorization: str | None) -> bytes:
-        return orjson.dumps(await self._owner.list_models(authorization))
+        return orjson.dumps(await self._scheduler.list_models(authorization))
 
     def _settle(self, key: int, outcome: Outcome) -> None:
         self._placed.discard(key)
-        self._owner.settle(self._own(key), outcome)
+        self._scheduler.settle(self._own(key), outcome)
 
     def _finish(self, key: int, record: RequestRecord) -> None:
         self._admitted.discard(key)
-        self._owner.finish(self._own(key), record)
+        self._scheduler.finish(self._own(key), record)

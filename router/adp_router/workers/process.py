@@ -1,4 +1,4 @@
-"""What a process needs to serve well, whether it is the owner or a worker."""
+"""What a process needs to serve well, whether it is the scheduler or a worker."""
 
 import gc
 import logging

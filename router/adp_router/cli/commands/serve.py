@@ -44,7 +44,7 @@ def serve(
 
     import uvloop
 
-    from adp_router.proxy.frontend import SetupError
+    from adp_router.proxy.worker import SetupError
 
     try:
         with serving_process(loaded.log.level), lines_to(sys.stdout) as requests:

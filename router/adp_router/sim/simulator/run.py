@@ -15,10 +15,11 @@ from adp_router.cache.keys import Prompt
 from adp_router.cache.table import BYTES_PER_BLOCK, BlockTable
 from adp_router.config.schema import PoolConfig
 from adp_router.dispatch.dispatcher import Dispatcher
-from adp_router.dispatch.jobs import Job, Usage
+from adp_router.dispatch.jobs import Job
+from adp_router.fleet.fleet import Fleet
 from adp_router.fleet.matching import ProbeReport
-from adp_router.fleet.ranks import Fleet
 from adp_router.fleet.reusing import BRANCH
+from adp_router.messages.results import Usage
 from adp_router.sim import model
 from adp_router.sim.simulator.outcomes import Outcomes
 from adp_router.sim.simulator.traffic import Arrival

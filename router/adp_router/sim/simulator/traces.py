@@ -14,7 +14,7 @@ import numpy as np
 
 from adp_router.cache.kernels import Keys, chain
 from adp_router.config.document import ConfigError, Problem
-from adp_router.owner import recording
+from adp_router.observe import recording
 from adp_router.sim.simulator.traffic import Arrival
 
 MOONCAKE_BLOCK_SIZE = 512

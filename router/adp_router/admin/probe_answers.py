@@ -1,0 +1,41 @@
+"""The sidecar's side of the probe: what this router tells others of its ranks."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from adp_router.cache.keys import HASH_NAME
+from adp_router.dispatch.dispatcher import Dispatcher
+from adp_router.fleet.fleet import Fleet
+from adp_router.fleet.matching import Match
+from adp_router.fleet.ranks import MIN_GRAIN
+from adp_router.probe import frames
+
+_LARGEST = 2**31 - 1
+
+
+def hello(fleet: Fleet, peer_token: str | None) -> frames.Hello:
+    is_one_replica = len({endpoint.replica for endpoint in fleet.endpoints}) == 1
+    needs_tokens = fleet.common_block_size < MIN_GRAIN or fleet.config.needs_tokens
+    return frames.Hello(
+        version=frames.VERSION,
+        ranks=len(fleet.ranks),
+        hash=HASH_NAME,
+        block_size=None if needs_tokens else fleet.common_block_size,
+        model=fleet.fixed_model,
+        adapters=fleet.adapters,
+        peer_token=peer_token,
+        lockstep=is_one_replica and any(endpoint.config.lockstep for endpoint in fleet.endpoints),
+    )
+
+
+def rows(dispatcher: Dispatcher, found: Match, asker: str | None) -> NDArray[np.int32]:
+    """A row for each rank. The load that the router `asker` has placed here is left out."""
+    fleet = dispatcher.fleet
+    load = dispatcher.load_apart_from(asker)
+    answer = np.zeros((len(fleet.ranks), frames.FIELDS), np.int32)
+    answer[:, frames.MATCHED] = found.matched
+    answer[:, frames.PENDING] = found.expected * (found.expected > found.matched)
+    answer[:, frames.FLAGS] = (frames.ANSWERED | frames.HAS_LOAD | frames.DOWN) - frames.DOWN * fleet.available
+    answer[:, frames.LOAD] = np.minimum(load, _LARGEST)
+    answer[:, frames.KV_USAGE] = fleet.kv_usage * frames.KV_USAGE_SCALE
+    return answer

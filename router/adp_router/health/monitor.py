@@ -1,0 +1,180 @@
+"""Watches one endpoint: its health, what it tells of itself, and its load."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from itertools import count
+
+import numpy as np
+
+from adp_router.config.sections import HealthConfig
+from adp_router.engines.base import Engine, Facts
+from adp_router.engines.client import CallError, SilenceError
+from adp_router.fleet.feeds import Feeds
+from adp_router.fleet.fleet import Fleet
+from adp_router.fleet.ranks import Endpoint
+
+_log = logging.getLogger(__name__)
+
+_FIRST_CHECK_INTERVAL_S = 0.25
+_DISCOVERY_WAIT_S = 2.0
+_CHECKS_FOR_EACH_LISTING = 5
+
+
+class Monitor:
+    def __init__(
+        self,
+        fleet: Fleet,
+        endpoint: Endpoint,
+        engine: Engine,
+        feeds: Feeds,
+        config: HealthConfig,
+        prepare_probe: Callable[[Endpoint], Awaitable[None]],
+    ) -> None:
+        self.endpoint = endpoint
+        self.engine = engine
+        self._fleet = fleet
+        self._feeds = feeds
+        self.config = config
+        self.has_checked = asyncio.Event()
+        self._prepare_probe = prepare_probe
+        self._facts = Facts()
+        self._was_ever_up = False
+        self._streak = 0
+        """Checks in a row that disagree with `endpoint.healthy`."""
+        self._silences = 0
+        """Checks in a row that had no answer at all."""
+        self._reports_load = True
+
+    async def watch_health(self) -> None:
+        await self._follow_events()
+        for checks in count(1):
+            await self.check()
+            self.has_checked.set()
+            if self.endpoint.healthy and checks % _CHECKS_FOR_EACH_LISTING == 0:
+                # An engine can be replaced between two checks, and discovery can have failed.
+                await asyncio.gather(self._list_adapters(), self._discover())
+            await self._follow_events()
+            interval_s = self.config.interval
+            await asyncio.sleep(interval_s if self._was_ever_up else min(interval_s, _FIRST_CHECK_INTERVAL_S))
+
+    async def watch_load(self) -> None:
+        while True:
+            await asyncio.sleep(self.config.load_interval)
+            if self.endpoint.healthy and not self.endpoint.probe_reports_load:
+                await self.read_load()
+
+    async def watch_leaving(self, is_in_use: Callable[[], bool]) -> None:
+        """An endpoint that was removed still has its requests, and may freeze with them."""
+        while is_in_use():
+            await self._ask_health()
+            self._follow_silence()
+            await asyncio.sleep(self.config.interval)
+
+    async def check(self) -> None:
+        endpoint, problem = self.endpoint, await self._ask_health()
+        self._streak = self._streak + 1 if (problem is None) != endpoint.healthy else 0
+        endpoint.joins_late |= problem is not None
+        if endpoint.healthy and self._streak >= self.config.down_after:
+            _log.warning("Endpoint %s is down: %s.", endpoint.name, problem)
+            for rank in endpoint.ranks:
+                self._fleet.forget_learned(rank)
+            endpoint.is_frozen = isinstance(problem, SilenceError)
+            self._set_health(healthy=False)
+        elif not endpoint.healthy and self._streak >= (self.config.up_after if self._was_ever_up else 1):
+            await self._admit()
+        elif not endpoint.healthy:
+            self._follow_silence()
+
+    async def read_load(self) -> None:
+        """What the engine counts beyond our own leases is traffic that bypasses this router."""
+        fleet, ranks = self._fleet, self.endpoint.ranks
+        layout, rows = fleet.layout, slice(ranks[0].index, ranks[-1].index + 1)
+        own = fleet.own[rows].copy()
+        try:
+            loads = await self.engine.loads() if self._reports_load else None
+        except CallError as error:
+            loads = None if error.status == 404 else {}
+        self._reports_load = loads is not None
+        if layout != fleet.layout or self.endpoint.probe_reports_load:
+            return
+        self.endpoint.load_read_s = time.monotonic() if loads else None
+        reported = np.zeros_like(own)
+        fleet.kv_usage[rows] = 0
+        # A server that holds some of a replica's ranks labels them by their global numbers.
+        first = self.endpoint.first_rank if self.endpoint.first_rank in (loads or {}) else min(loads or {}, default=0)
+        for rank in ranks:
+            if loads and (load := loads.get(first + rank.number)):
+                queued = load.queued_prefill_tokens
+                reported[rank.number] = load.active_requests, queued, queued, load.context_tokens
+                fleet.kv_usage[rank.index] = load.kv_usage
+        fleet.foreign[rows] = np.maximum(reported - np.maximum(own, fleet.own[rows]), 0)
+
+    async def _ask_health(self) -> CallError | None:
+        problem = None
+        try:
+            await self.engine.check_health()
+        except CallError as error:
+            problem = error
+        self._silences = self._silences + 1 if isinstance(problem, SilenceError) else 0
+        return problem
+
+    def _follow_silence(self) -> None:
+        is_frozen = self._silences >= (1 if self.endpoint.is_frozen else self.config.down_after)
+        if is_frozen != self.endpoint.is_frozen:
+            self.endpoint.is_frozen = is_frozen
+            self._fleet.refresh()
+
+    async def _admit(self) -> None:
+        self._reports_load = True
+        self._facts, self.endpoint.version = self._facts._replace(version=None), None  # it may be another release now
+        with suppress(TimeoutError):  # only /health has to answer
+            async with asyncio.timeout(_DISCOVERY_WAIT_S):
+                await asyncio.gather(self._discover(), self._greet())
+                if not self.endpoint.probe_reports_load:
+                    await self.read_load()
+        await self._follow_events()
+        self._was_ever_up = True
+        self.endpoint.is_frozen = self.endpoint.is_ejected = False
+        self._set_health(healthy=True)
+        _log.info("Endpoint %s is up, with %d rank(s).", self.endpoint.name, len(self.endpoint.ranks))
+
+    async def _greet(self) -> None:
+        token = self.endpoint.peer_token
+        await asyncio.gather(self._prepare_probe(self.endpoint), self._list_adapters())
+        if self.endpoint.peer_token != token:  # a sidecar with tenants lists its models only to a peer
+            await self._list_adapters()
+
+    async def _discover(self) -> None:
+        try:
+            found = await self.engine.discover()
+        except CallError:
+            return
+        # What one failed call leaves out is not thereby withdrawn.
+        facts = self._facts._replace(**{name: new for name, new in found._asdict().items() if new not in (None, ())})
+        if facts == self._facts:
+            return
+        self._facts, endpoint = facts, self.endpoint
+        endpoint.block_size = facts.block_size or endpoint.block_size
+        endpoint.capacity_tokens, endpoint.pins_responses = facts.capacity_tokens, facts.pins_responses
+        endpoint.version = facts.version
+        if facts.ranks and endpoint.config.ranks is None:
+            self._fleet.resize(endpoint, facts.ranks)
+        elif facts.ranks and facts.ranks != endpoint.config.ranks:
+            message = "Endpoint %s reports %d rank(s), but is configured with %d."
+            _log.warning(message, endpoint.name, facts.ranks, endpoint.config.ranks)
+        self._fleet.refresh()
+
+    async def _list_adapters(self) -> None:
+        with suppress(CallError):
+            self._fleet.add_adapters(self.endpoint, await self.engine.adapters(self.endpoint.peer_token))
+
+    async def _follow_events(self) -> None:
+        await self._feeds.follow(self.endpoint, self.engine.client, self._facts.event_sources)
+
+    def _set_health(self, *, healthy: bool) -> None:
+        self.endpoint.healthy = healthy
+        self._streak = 0
+        self._fleet.refresh()

@@ -1,0 +1,1 @@
+"""What HTTP workers and the scheduler say to each other: plain values, which can cross between processes."""

@@ -1,0 +1,53 @@
+"""What request handlers need to know of the pools without asking the scheduler. It is replaced, never changed."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from msgspec import Struct
+
+
+class Model(Struct):
+    """What a model's name in a request stands for."""
+
+    pool: str
+    base: str
+    adapter: str | None
+
+
+class Listing(NamedTuple):
+    """One pool."""
+
+    model: str | None
+    dialect: str
+    adapters: Mapping[str, str]
+    """Each with its base model, if that is known."""
+    is_ready: bool
+    frozen_urls: frozenset[str]
+    """Those of replicas that have stopped answering, including removed ones that still have requests."""
+    is_frozen: bool
+    """Some have, and no other replica is left that could be working on a request."""
+
+
+class Catalog(NamedTuple):
+    router_id: str
+    pools: Mapping[str, Listing]
+    is_ready: bool
+
+    def resolve(self, name: str | None) -> Model | None:
+        """Find the pool of a model or an adapter. A request that names none goes to the only pool that it can mean."""
+        if name is None:
+            pool = next(iter(self.pools)) if len(self.pools) == 1 else "*"
+            return Model(pool, self.pools[pool].model or "", None) if pool in self.pools else None
+        if name in self.pools:
+            return Model(name, name, None)
+        base, colon, adapter = name.partition(":")  # SGLang's way to name an adapter
+        for pool, listing in self.pools.items():
+            if name in listing.adapters:
+                return Model(pool, listing.model or listing.adapters[name], name)
+            if listing.model and listing.dialect == "sglang" and name.startswith(f"{listing.model}:"):
+                return Model(pool, listing.model, name[len(listing.model) + 1 :].strip() or None)
+        if "*" not in self.pools:
+            return None
+        if colon and "://" not in name and self.pools["*"].dialect == "sglang":
+            return Model("*", base.strip(), adapter.strip() or None)
+        return Model("*", name, None)

@@ -1,0 +1,62 @@
+"""What happened to one request: the source of its log line and its metrics."""
+
+import time
+
+from msgspec import Struct
+
+CLIENT_LEFT = 499
+
+
+class RequestRecord(Struct):
+    id: str
+    route: str
+    arrived_s: float
+    client_request_id: str | None = None
+    tenant: str | None = None
+    pool: str = ""
+    rank: str = ""
+    status: int = CLIENT_LEFT
+    ended_by: str = "client"
+    error: str | None = None
+    prompt_tokens: int | None = None
+    matched_tokens: int | None = None
+    cached_tokens: int | None = None
+    output_tokens: int | None = None
+    fallback: str | None = None
+    attempts: int = 0
+    stale_connections: int = 0
+    erred_ranks: tuple[str, ...] = ()
+    """Those that answered 500."""
+    placement_s: float | None = None
+    ttft_s: float | None = None
+    duration_s: float = 0.0
+
+    def line(self, why: str | None, held_s: float | None) -> dict[str, object]:
+        """The arguments are what only the scheduler knows of the last attempt."""
+        return {
+            "time": int(time.time() * 1000) / 1000,
+            "request_id": self.id,
+            "client_request_id": self.client_request_id,
+            "tenant": self.tenant,
+            "route": self.route,
+            "pool": self.pool or None,
+            "rank": self.rank or None,
+            "why": why,
+            "status": self.status,
+            "ended_by": self.ended_by,
+            "error": self.error,
+            "prompt_tokens": self.prompt_tokens,
+            "matched_tokens": self.matched_tokens,
+            "cached_tokens": self.cached_tokens,
+            "output_tokens": self.output_tokens,
+            "fallback": self.fallback,
+            "attempts": self.attempts,
+            "placement_ms": _ms(self.placement_s),
+            "held_ms": _ms(held_s),
+            "ttft_ms": _ms(self.ttft_s),
+            "duration_ms": _ms(self.duration_s),
+        }
+
+
+def _ms(seconds: float | None) -> float | None:
+    return None if seconds is None else int(seconds * 100_000) / 100

@@ -1,0 +1,1 @@
+"""What is kept of requests for the operator: the audit, decisions, metrics, the log and recordings."""

@@ -1,0 +1,166 @@
+"""Recent decisions. Keeping one copies nothing and formats nothing: that is left to whoever asks for it."""
+
+import time
+from collections import OrderedDict
+from dataclasses import dataclass
+from itertools import compress, islice
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from adp_policies import BoolArray
+from adp_policies.verdicts import Verdict
+from adp_router.cache.keys import NO_TOKENS
+from adp_router.dispatch.jobs import Job
+from adp_router.fleet.feeds import Feeds
+from adp_router.fleet.fleet import Fleet
+from adp_router.messages.placement import PlacementRequest
+from adp_router.messages.record import RequestRecord
+from adp_router.observe.inputs import RankInputs, read_inputs, realigned
+
+MAX_DECISIONS = 2048
+MAX_BYTES = 32 * 2**20
+INPUTS_LAST_S = 0.05  # reading them visits every rank, so the decisions of one moment share a reading
+
+# Upper estimates, which a test holds against what is really allocated.
+_DECISION_BYTES = 3072
+_ATTEMPT_BYTES = 4096
+_ARRAYS_BESIDE_COSTS = 24
+_RANK_INPUTS_BYTES = 160
+
+_OUTCOME_FIELDS = ("status", "ended_by", "error", "cached_tokens", "output_tokens", "ttft_s", "duration_s")
+_NO_ATTEMPT = {"runner_up": None, "decided_by": None, "held_for": None, "retry": None, "ranks": ()}
+
+
+def reason_for(verdict: Verdict, job: Job) -> str | None:
+    """Why the job goes to its rank, in a word."""
+    if job.front is not None:
+        return "front"
+    if verdict.rank is None or verdict.decided_by != "cost":
+        return verdict.decided_by
+    expected = verdict.request.expected_tokens
+    best = expected.item(expected.argmax())
+    return "no_match" if not best else "best_match" if expected.item(verdict.rank) == best else "outweighed"
+
+
+@dataclass(slots=True)
+class Attempt:
+    verdict: Verdict
+    why: str | None
+    inputs: list[RankInputs]
+    made_s: float
+    """By the monotonic clock."""
+    blind: BoolArray | None
+    shortlist: BoolArray | None
+    probe_age_s: float | None
+    retry: str | None = None
+
+    def describe(self) -> dict[str, Any]:
+        described = self.verdict.describe()
+        ranks = described.pop("ranks")
+        endpoints = [rank["id"].rpartition("/")[0] for rank in ranks]
+        listed = set(endpoints if self.shortlist is None else compress(endpoints, self.shortlist))
+        for at, (rank, inputs) in enumerate(zip(ranks, self.inputs, strict=True)):
+            is_blind = self.blind is not None and bool(self.blind[at])
+            is_listed = endpoints[at] in listed
+            rank["inputs"] = inputs.describe(self.made_s, self.probe_age_s, is_blind=is_blind, is_listed=is_listed)
+        return described | {"why": self.why, "retry": self.retry, "ranks": ranks}
+
+
+@dataclass(slots=True)
+class Decision:
+    request_id: str | None
+    pool: str
+    tenant: str | None
+    unix_s: float
+    attempts: list[Attempt]
+    rank: str | None = None
+    prompt_tokens: int | None = None
+    matched_tokens: int | None = None
+    fallback: str | None = None
+    record: RequestRecord | None = None
+    """Set once the request is over."""
+    size_bytes: int = 0
+
+    def summary(self) -> dict[str, Any]:
+        last, record = self.attempts[-1] if self.attempts else None, self.record
+        return {
+            "request_id": self.request_id,
+            "client_request_id": None if record is None else record.client_request_id,
+            "time": round(self.unix_s, 3),
+            "pool": self.pool,
+            "tenant": self.tenant,
+            "chosen": self.rank,
+            "why": None if last is None else last.why,
+            "held_s": None if last is None else round(last.verdict.held_s, 6),
+            "prompt_tokens": self.prompt_tokens,
+            "matched_tokens": self.matched_tokens,
+            "fallback": self.fallback,
+            "outcome": None if record is None else {name: getattr(record, name) for name in _OUTCOME_FIELDS},
+        }
+
+    def describe(self) -> dict[str, Any]:
+        """The last attempt stands at the top, where `explain` has its only one."""
+        attempts = [attempt.describe() for attempt in self.attempts]
+        return self.summary() | (attempts.pop() if attempts else _NO_ATTEMPT) | {"earlier_attempts": attempts}
+
+
+class Decisions:
+    """The oldest make way when there are too many, or when they take too much memory."""
+
+    def __init__(self) -> None:
+        self.used_bytes = 0
+        self._kept: OrderedDict[str, Decision] = OrderedDict()
+        self._inputs: WeakKeyDictionary[Fleet, tuple[float, int, list[RankInputs]]] = WeakKeyDictionary()
+
+    def find(self, request_id: str) -> Decision | None:
+        return self._kept.get(request_id)
+
+    def recent(self, count: int) -> list[Decision]:
+        """The newest first."""
+        return list(islice(reversed(self._kept.values()), count))
+
+    def placed(
+        self, fleet: Fleet, feeds: Feeds, job: Job, ask: PlacementRequest, matched_tokens: int, why: str | None
+    ) -> None:
+        lease, now_s = job.lease, time.monotonic()
+        assert lease is not None
+        verdict, ranks = lease.verdict, len(lease.verdict.ranks.ids)
+        verdict.request.leading_tokens = NO_TOKENS  # a view, which would keep the whole prompt
+        size = _ATTEMPT_BYTES + 8 * ranks * (_ARRAYS_BESIDE_COSTS + len(fleet.config.policy.costs))
+        if verdict.request.reuse is not None:
+            size += _ATTEMPT_BYTES + 8 * ranks * len(verdict.request.reuse)
+        read_s, layout, inputs = self._inputs.get(fleet) or (0.0, 0, [])
+        if layout != fleet.layout or now_s - read_s > INPUTS_LAST_S:
+            inputs, size = read_inputs(fleet, feeds), size + ranks * _RANK_INPUTS_BYTES
+            self._inputs[fleet] = now_s, fleet.layout, inputs
+        if verdict.ranks.ids is not fleet.ids:  # ranks came or went while the job's task waited for its turn
+            inputs = realigned(inputs, fleet.ids, verdict.ranks.ids)
+        report = job.report
+        probe_age_s = None if report is None or job.front is not None else lease.placed_s - job.probed_s
+        blind, shortlist = (None, None) if report is None else (report.blind, job.shortlist)
+        attempt = Attempt(verdict, why, inputs, now_s, blind, shortlist, probe_age_s, ask.retry)
+        decision = self._kept.get(ask.request_id)
+        if decision is None:
+            decision = self._kept[ask.request_id] = Decision(ask.request_id, fleet.name, ask.tenant, time.time(), [])
+            size += _DECISION_BYTES
+        decision.attempts.append(attempt)
+        decision.rank, decision.fallback, decision.record = lease.rank.id, job.fallback, None
+        decision.prompt_tokens, decision.matched_tokens = job.prompt.length, matched_tokens
+        self._charge(decision, size)
+
+    def finished(self, record: RequestRecord) -> None:
+        """A request that was refused is kept too, unless it never got as far as a pool: anyone can send those."""
+        decision = self._kept.get(record.id)
+        if decision is None and record.pool and not record.rank:
+            arrived = time.time() - record.duration_s
+            decision = self._kept[record.id] = Decision(record.id, record.pool, record.tenant, arrived, [])
+            decision.prompt_tokens = record.prompt_tokens
+            self._charge(decision, _DECISION_BYTES)
+        if decision is not None:
+            decision.record, decision.fallback = record, record.fallback
+
+    def _charge(self, decision: Decision, size: int) -> None:
+        decision.size_bytes += size
+        self.used_bytes += size
+        while len(self._kept) > MAX_DECISIONS or self.used_bytes > MAX_BYTES:
+            self.used_bytes -= self._kept.popitem(last=False)[1].size_bytes

@@ -1,0 +1,103 @@
+"""Records traffic for `simulate --trace`: times, lengths and keyed hashes of blocks."""
+
+import logging
+import os
+import secrets
+from hashlib import blake2b
+from pathlib import Path
+from queue import SimpleQueue
+from threading import Thread
+from typing import NamedTuple
+
+import orjson
+
+from adp_router.cache.kernels import Keys
+from adp_router.dispatch.jobs import Job
+from adp_router.messages.results import Usage
+
+FORMAT = "adp-trace"
+VERSION = 1
+BLOCK_SIZE = 64
+
+_log = logging.getLogger(__name__)
+
+_MAX_UNWRITTEN = 4096
+_ID_BYTES = 6  # any reader of JSON holds such a number exactly
+
+
+class _Entry(NamedTuple):
+    arrived_s: float
+    prompt_tokens: int
+    output_tokens: int | None
+    streams: bool
+    keys: Keys
+
+
+class Recorder:
+    """Appends to `path` until the file has `max_bytes`. Raises `OSError` if it cannot be opened.
+
+    The key of the hashes is random and never leaves memory, so nobody can test a guessed prompt against the file.
+    """
+
+    def __init__(self, path: str | Path, max_bytes: int) -> None:
+        self.dropped = 0
+        """Requests that came faster than the disk took them."""
+        self._path = path
+        self._file = os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "ab")
+        size = os.fstat(self._file.fileno()).st_size
+        self._room = max_bytes - size
+        self._hash = blake2b(key=secrets.token_bytes(32), digest_size=_ID_BYTES)
+        self._is_open = True
+        self._unwritten: SimpleQueue[_Entry | None] = SimpleQueue()
+        self._thread = Thread(target=self._run, args=(size > 0,), name="recorder", daemon=True)
+        self._thread.start()
+
+    def record(self, job: Job, usage: Usage) -> None:
+        """Note a request that a rank has served. This never blocks."""
+        if not self._is_open:
+            return
+        if self._unwritten.qsize() >= _MAX_UNWRITTEN:
+            self.dropped += 1
+            return
+        prompt = job.prompt
+        keys = prompt.keys(BLOCK_SIZE, prompt.scope.model)
+        self._unwritten.put(_Entry(job.arrived_s, max(prompt.length, 1), usage.output_tokens, job.streams, keys))
+
+    def close(self) -> None:
+        """Blocks until what was recorded is written."""
+        self._is_open = False
+        self._unwritten.put(None)
+        self._thread.join()
+
+    def _run(self, follows_another: bool) -> None:
+        header = orjson.dumps({"format": FORMAT, "version": VERSION, "block_size": BLOCK_SIZE})
+        opening = b"\n" * follows_another + header + b"\n"  # an earlier run may have been cut off in a line
+        try:
+            with self._file as file:
+                while (entry := self._unwritten.get()) is not None:
+                    line, opening = opening + self._line(entry), b""
+                    self._room -= len(line)
+                    if self._room < 0:
+                        _log.warning("The recording %s has reached its size, and stops.", self._path)
+                        break
+                    file.write(line)
+                    if self._unwritten.empty():
+                        file.flush()
+        except OSError as error:
+            _log.error("The recording %s cannot be written (%s), and stops.", self._path, error.strerror)
+        self._is_open = False
+
+    def _line(self, entry: _Entry) -> bytes:
+        ids = []
+        for key in entry.keys.tolist():
+            keyed = self._hash.copy()
+            keyed.update(key.to_bytes(8))
+            ids.append(int.from_bytes(keyed.digest()))
+        fields = {
+            "timestamp": round(entry.arrived_s * 1000, 3),
+            "input_length": entry.prompt_tokens,
+            "output_length": entry.output_tokens,
+            "stream": entry.streams,
+            "hash_ids": ids,
+        }
+        return orjson.dumps(fields, option=orjson.OPT_APPEND_NEWLINE)

@@ -1,0 +1,124 @@
+"""What is kept of requests for the operator: metrics, decisions, the log line, and the recording."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from itertools import count
+from typing import NamedTuple
+
+from adp_router.dispatch.dispatcher import Dispatcher
+from adp_router.dispatch.jobs import Job
+from adp_router.fleet.feeds import Feeds
+from adp_router.fleet.fleet import Fleet
+from adp_router.messages.placement import PlacementRequest
+from adp_router.messages.record import RequestRecord
+from adp_router.messages.results import Usage
+from adp_router.observe.decisions import Decisions, reason_for
+from adp_router.observe.history import STEP_S, History
+from adp_router.observe.recording import Recorder
+from adp_router.telemetry.lag import watch_lag
+from adp_router.telemetry.logs import LineWriter
+from adp_router.telemetry.metrics import Metrics
+
+_STEPS_BETWEEN_PRUNINGS = 300
+_MAX_RUNNING = 200_000
+_UNPLACED = None, None
+
+
+class WorkerMemory(NamedTuple):
+    token_cache_bytes: int
+    buffered_bytes: int
+
+
+class RequestTelemetry:
+    def __init__(self, metrics: Metrics, request_log: LineWriter | None, recorder: Recorder | None) -> None:
+        self.metrics = metrics
+        self.request_log = request_log
+        self.logs_requests = True
+        self.last_reload_was_refused = False
+        self.decisions = Decisions()
+        self.history = History()
+        self.workers: dict[int, WorkerMemory] = {}
+        self._recorder = recorder
+        self._running: dict[str, tuple[str | None, float]] = {}
+        """For the log line: why each request went where it did, and its hold. It may well outlive its decision."""
+
+    async def run(self, pools: Callable[[], Sequence[Dispatcher]]) -> None:
+        await asyncio.gather(watch_lag(self.metrics.loop_lag("owner").observe), self._keep_books(pools))
+
+    def worker_reported(self, number: int, lag_s: float, token_cache_bytes: int, buffered_bytes: int) -> None:
+        self.metrics.loop_lag(f"worker-{number}").observe(lag_s)
+        self.workers[number] = WorkerMemory(token_cache_bytes, buffered_bytes)
+
+    def reloaded(self, *, was_refused: bool) -> None:
+        self.metrics.reloads("refused" if was_refused else "applied").inc()
+        self.last_reload_was_refused = was_refused
+
+    def prune(self, pools: Sequence[Dispatcher]) -> None:
+        """Drop the series of what is gone, as endpoints may come and go for ever."""
+        fleets = [pool.fleet for pool in pools]
+        self.metrics.keep_only(
+            pool={fleet.name for fleet in fleets},
+            endpoint={endpoint.name for fleet in fleets for endpoint in fleet.endpoints},
+            rank={rank for fleet in fleets for rank in fleet.ids},
+        )
+
+    def placed(self, fleet: Fleet, feeds: Feeds, job: Job, ask: PlacementRequest, matched_tokens: int) -> None:
+        assert job.lease is not None
+        metrics, name, rank = self.metrics, fleet.name, job.lease.rank.id
+        metrics.prompt_tokens(name, rank).inc(job.prompt.length)
+        metrics.matched_tokens(name, rank).inc(matched_tokens)
+        if ask.retry is not None:
+            metrics.retries(name, ask.retry).inc()
+        why, held_s = reason_for(job.lease.verdict, job), job.lease.verdict.held_s
+        if job.ticket and job.held_for is None:  # one that waited may have been probed again
+            metrics.probe(name).observe(job.probed_s - job.arrived_s)
+        metrics.hold(name).observe(held_s)
+        metrics.placements(name, why).inc()
+        self.decisions.placed(fleet, feeds, job, ask, matched_tokens, why)
+        if len(self._running) >= _MAX_RUNNING:  # only requests that were never finished can come to so many
+            self._running.clear()
+        self._running[ask.request_id] = why, held_s
+
+    def served(self, fleet: Fleet, job: Job, usage: Usage) -> None:
+        assert job.lease is not None
+        tally = self.history.tally
+        tally.prompt_tokens += job.prompt.length
+        tally.matched_tokens += job.lease.matched_tokens
+        if usage.cached_tokens is not None:
+            name, rank, reported = fleet.name, job.lease.rank.id, usage.prompt_tokens or job.prompt.length
+            self.metrics.reported_tokens(name, rank).inc(reported)
+            self.metrics.cached_tokens(name, rank).inc(usage.cached_tokens)
+            tally.reported_tokens += reported
+            tally.cached_tokens += usage.cached_tokens
+        if self._recorder is not None:
+            self._recorder.record(job, usage)
+
+    def finished(self, record: RequestRecord) -> None:
+        metrics, pool, tally = self.metrics, record.pool, self.history.tally
+        metrics.requests(pool, record.rank, record.status, record.ended_by).inc()
+        if record.fallback is not None:
+            metrics.fallbacks(pool, record.fallback).inc()
+        if record.stale_connections:
+            metrics.retries(pool, "stale_connection").inc(record.stale_connections)
+        if record.placement_s is not None:
+            metrics.placement(pool).observe(record.placement_s)
+            metrics.duration(pool).observe(record.duration_s)
+        if record.ttft_s is not None:
+            metrics.ttft(pool).observe(record.ttft_s)
+            tally.add_ttft(record.ttft_s)
+            if record.output_tokens is not None and record.output_tokens > 1:
+                decode_s = record.duration_s - record.ttft_s
+                metrics.time_between_tokens(pool).observe(decode_s / (record.output_tokens - 1))
+        tally.requests += 1
+        tally.failures += record.status >= 500 or record.ended_by in ("upstream", "timeout")
+        self.decisions.finished(record)
+        why, held_s = self._running.pop(record.id, _UNPLACED)
+        if self.request_log is not None and self.logs_requests:
+            self.request_log.write(record.line(why, held_s))
+
+    async def _keep_books(self, pools: Callable[[], Sequence[Dispatcher]]) -> None:
+        for steps in count(1):
+            await asyncio.sleep(STEP_S)
+            self.history.step(pools())
+            if steps % _STEPS_BETWEEN_PRUNINGS == 0:
+                self.prune(pools())

@@ -1,0 +1,144 @@
+"""The half of a router that faces clients. It parses, tokenizes and relays, and leaves placing to the scheduler."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from ssl import SSLContext
+from typing import NamedTuple
+
+from adp_policies.settings import Location
+from adp_router.config.schema import Config, PoolConfig
+from adp_router.config.tls import EndpointTls, ListenerTls, TlsError
+from adp_router.messages.link import SchedulerLink, Vitals
+from adp_router.prompts.reader import PromptReader, TokenizerError, key_at_fault
+from adp_router.prompts.threads import Threads
+from adp_router.prompts.token_cache import TokenCache
+from adp_router.proxy.http import HttpServer
+from adp_router.proxy.listener import Listener
+from adp_router.proxy.relay import Relay
+from adp_router.request.intake import Intake
+from adp_router.telemetry.lag import watch_lag
+from adp_router.telemetry.tasks import Tasks
+
+_log = logging.getLogger(__name__)
+
+_LAST_WORDS_S = 0.5
+
+
+class SetupError(Exception):
+    """The router cannot take on a configuration. The text is meant for the operator."""
+
+    def __init__(self, message: str, location: Location | None = None) -> None:
+        super().__init__(message, location)
+        self.message = message
+        self.location = location
+        """The key that is at fault, if one is."""
+
+
+class Certificates(NamedTuple):
+    public: SSLContext | None
+    admin: SSLContext | None
+    endpoints: dict[EndpointTls, SSLContext]
+
+    @classmethod
+    def load(cls, config: Config) -> "Certificates":
+        """Blocks, and raises `SetupError`."""
+
+        def listening(tls: ListenerTls | None) -> SSLContext | None:
+            return None if tls is None else tls.context()
+
+        in_use = {endpoint.tls_in_use for pool in config.pools for endpoint in pool.endpoints}
+        try:
+            endpoints = {tls: tls.context() for tls in in_use if tls is not None}
+            return cls(listening(config.tls), listening(config.admin.tls), endpoints)
+        except TlsError as error:
+            raise SetupError(f"TLS: {error}.") from None
+
+
+class Prepared(NamedTuple):
+    intake: Intake
+    certificates: Certificates
+
+
+class HttpWorker:
+    """A configuration is taken on in two steps: `prepare` does all that can fail or take time, and `apply` the rest."""
+
+    def __init__(self, config: Config, scheduler: SchedulerLink, clock: Callable[[], float]) -> None:
+        self.threads = Threads(config.timeouts.tokenize)
+        self.token_cache = TokenCache(config.limits.token_cache // config.workers)
+        self.relay = Relay(scheduler, clock)
+        self.listener = Listener(scheduler, self.relay, clock)
+        self._scheduler = scheduler
+        self._http: HttpServer | None = None
+        self._tasks = Tasks()
+        self._loaded: dict[object, PromptReader] = {}
+
+    async def prepare(self, config: Config, peer_tokens: Sequence[str]) -> Prepared:
+        """Raises `SetupError`."""
+        certificates = await asyncio.to_thread(Certificates.load, config)
+        loaded: dict[object, PromptReader] = {}
+        readers = {}
+        for at, pool in enumerate(config.pools):
+            key = pool.name, pool.dialect, pool.tokenizer, pool.chat_template, repr(pool.chat_template_kwargs)
+            earlier = None if pool.chat_template else self._loaded.get(key)  # a template's file may have changed
+            readers[pool.name] = loaded[key] = earlier or await self._load_reader(pool, at)
+        self._loaded = loaded
+        return Prepared(Intake(config, self._scheduler, readers, peer_tokens), certificates)
+
+    def apply(self, prepared: Prepared) -> None:
+        intake, certificates = prepared
+        timeouts = intake.config.timeouts
+        self.threads.timeout_s = timeouts.tokenize
+        self.relay.configure(timeouts, certificates.endpoints)
+        self.listener.configure(intake)
+        if self._http is None:
+            self._http = HttpServer(self.listener.handle, timeouts.client, certificates.public)
+        self._http.client_timeout_s, self._http.ssl = timeouts.client, certificates.public
+
+    async def serve(self, listener: socket.socket) -> None:
+        assert self._http is not None
+        await self._http.start(listener)
+        self._tasks.keep(self.relay.run)
+        self._tasks.start(watch_lag(self._report))
+
+    async def drain(self) -> int:
+        """Take no more connections, and wait for the requests to end. Gives how many are left at the deadline."""
+        assert self._http is not None
+        listener = self.listener
+        self._http.stop_accepting()
+        listener.drain()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(listener.drained.wait(), listener.intake.config.timeouts.drain)
+        return listener.active
+
+    async def close(self) -> None:
+        if self._http is not None and self._tasks:
+            for exchange in self.relay.exchanges:
+                if exchange.has_replied:
+                    exchange.give_up()  # so that its client is told
+            self.listener.reject_waiting()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.listener.drained.wait(), _LAST_WORDS_S)
+            await self._http.close()
+        await self._tasks.close()
+        self.relay.close()
+        self.threads.close()
+
+    def _report(self, lag_s: float) -> None:
+        self._scheduler.report(Vitals(lag_s, self.token_cache.used_bytes, self.listener.buffers.used_bytes))
+
+    async def _load_reader(self, pool: PoolConfig, at: int) -> PromptReader:
+        remote = partial(self._scheduler.tokenize, pool.name)
+        try:
+            reader = await asyncio.to_thread(PromptReader.load, pool, self.token_cache, self.threads, remote)
+        except TokenizerError as error:
+            raise SetupError(str(error), ("pools", at, key_at_fault(pool, error))) from None
+        if pool.tokenizer is None:
+            message = "Pool %s has no tokenizer, so text is matched by its bytes against what this router sent."
+            _log.warning(message, pool.name)
+        elif pool.tokenizer != "engine" and not reader.has_template:
+            _log.warning("Pool %s has no chat template, so its engines are asked to tokenize chats.", pool.name)
+        return reader

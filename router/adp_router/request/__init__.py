@@ -1,0 +1,1 @@
+"""The life of a request, apart from the protocol that carries it."""

@@ -1,0 +1,151 @@
+"""A request's body: taking it in within bounds, and what it says of its cache's scope and its conversation."""
+
+import asyncio
+import json
+from typing import Any
+
+import msgspec
+import orjson
+from aiohttp import HttpVersion11, web
+from aiohttp.http import HttpProcessingError
+from xxhash import xxh3_128_intdigest
+
+from adp_router.cache.keys import Scope
+from adp_router.messages.catalog import Model
+from adp_router.messages.errors import RefusedError
+from adp_router.request.headers import CONVERSATIONS
+
+MAX_VALUES = 2_000_000
+"""Parsing holds the event loop, for a time that goes with the number of values."""
+
+_MAX_NAME_CHARS = 4096
+_split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+
+class Buffers:
+    """The bytes of all the request bodies that are held."""
+
+    used_bytes = max_bytes = 0
+
+
+class Room:
+    """One request's part of the buffers."""
+
+    __slots__ = ("_buffers", "_bytes")
+
+    def __init__(self, buffers: Buffers) -> None:
+        self._buffers = buffers
+        self._bytes = 0
+
+    def check(self, size: int) -> None:
+        if self._buffers.used_bytes + size > self._buffers.max_bytes:
+            raise RefusedError(503, "buffers_full", "The router holds too many request bodies. Try again soon.")
+
+    def take(self, size: int) -> None:
+        self.check(size)
+        self._buffers.used_bytes += size
+        self._bytes += size
+
+    def release(self) -> None:
+        self._buffers.used_bytes -= self._bytes
+        self._bytes = 0
+
+
+async def read_body(request: web.BaseRequest, max_bytes: int, timeout_s: float, room: Room | None = None) -> bytes:
+    """Decoded, if it came compressed. The client may pause for `timeout_s` at a time."""
+    content = request.content
+    if not (is_whole := content.is_eof()):
+        length = request.content_length or 0
+        if length > max_bytes:
+            raise _too_large(max_bytes)
+        if room is not None:
+            room.check(length)  # but take only what comes, so that a promise costs nothing
+    pieces, size = [], 0
+    try:
+        if not is_whole and request.version >= HttpVersion11 and "expect" in request.headers:
+            await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            request.writer.output_size = 0
+        while not content.at_eof():
+            piece = content.read_nowait()
+            if not piece and not content.at_eof():
+                async with asyncio.timeout(timeout_s):
+                    piece = await content.readany()
+            size += len(piece)
+            if size > max_bytes:
+                raise _too_large(max_bytes)
+            if room is not None:
+                room.take(len(piece))
+            pieces.append(piece)
+    except TimeoutError:
+        raise RefusedError(408, "request_timeout", "The request's body stopped coming.") from None
+    except (web.RequestPayloadError, HttpProcessingError):
+        raise RefusedError(400, "invalid_body", "The request's body is not framed or encoded as it says.") from None
+    return b"".join(pieces)
+
+
+def _too_large(max_bytes: int) -> RefusedError:
+    return RefusedError(413, "request_too_large", f"The request's body is longer than the limit of {max_bytes} bytes.")
+
+
+def parse(body: bytes) -> Any:
+    if len(body) > MAX_VALUES and sum(map(body.count, (b",", b"[", b"{"))) > MAX_VALUES:
+        raise RefusedError(413, "request_too_large", f"The body has more than {MAX_VALUES} commas and brackets.")
+    try:
+        return orjson.loads(body)
+    except orjson.JSONDecodeError as error:
+        if "depth" in error.msg or "recursion" in error.msg:
+            raise RefusedError(400, "invalid_json", "The request's body nests deeper than 1024 levels.") from None
+        try:
+            return json.loads(body)  # engines use this parser, which also takes NaN, a BOM and half a surrogate pair
+        except (ValueError, RecursionError):
+            message = f"The request's body is not valid JSON: {error.msg} at character {error.pos}."
+            raise RefusedError(400, "invalid_json", message) from None
+
+
+def raw_fields(body: bytes) -> dict[str, msgspec.Raw] | None:
+    """The members of an object, each as it was written. None unless the body is one, in strict JSON."""
+    try:
+        return _split(body)
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        return None
+
+
+def text_of(fields: dict[str, Any], key: str) -> str | None:
+    """A name in the body, made safe to encode. One that is too long to keep becomes its hash."""
+    value = fields.get(key)
+    if not isinstance(value, str):
+        return None
+    if len(value) > _MAX_NAME_CHARS:
+        return f"#{xxh3_128_intdigest(value.encode(errors='surrogatepass')):x}"
+    return value if value.isascii() else value.encode(errors="backslashreplace").decode()
+
+
+def scope_of(fields: dict[str, Any], model: Model, dialect: str) -> Scope:
+    adapter, salt = model.adapter, text_of(fields, "cache_salt") if "cache_salt" in fields else None
+    if dialect == "sglang":
+        adapter = adapter or text_of(fields, "lora_path")
+    return Scope(model.base, adapter, salt)
+
+
+def conversation_id(fields: dict[str, Any], read: dict[bytes, bytes]) -> bytes | None:
+    params = fields.get("conversation_params")
+    if isinstance(params, dict) and (named := text_of(params, "conversation_id")):
+        return named.encode()
+    return next(filter(None, map(read.get, CONVERSATIONS)), None)
+
+
+def conversation_key(conversation: bytes, scope: Scope) -> int:
+    """Two tenants may use the same id for their own conversations."""
+    return xxh3_128_intdigest(conversation, scope.root_key())
+
+
+def opening_of(fields: dict[str, Any]) -> bytes | None:
+    """What all the turns of a chat have in common: its messages up to the user's first."""
+    messages = fields.get("messages")
+    for at, message in enumerate(messages if isinstance(messages, list) else ()):
+        if isinstance(message, dict) and message.get("role") == "user":
+            try:
+                return orjson.dumps(fields["messages"][: at + 1])
+            except orjson.JSONEncodeError:
+                return None
+    return None

@@ -1,0 +1,132 @@
+"""Makes a tenant's request fit for a shared engine: salted, and with nothing in it that steers the engine."""
+
+import re
+from typing import Any
+
+import msgspec
+
+from adp_router.messages.errors import RefusedError
+from adp_router.request.bodies import raw_fields
+from adp_router.request.headers import BARRED, CONVERSATIONS, REQUEST_ID, Headers
+from adp_router.request.tenants import Tenant
+
+STEERING_FIELDS = frozenset(
+    {
+        *("attention_dp_rank", "data_parallel_rank", "disagg_prefill_dp_rank", "id_slot", "routed_dp_rank"),
+        *("priority", "scheduling_params", "request_id", "rid", "session_params", "custom_labels"),
+        *("disaggregated_params", "ec_transfer_params", "kv_transfer_params", "custom_logit_processor", "vllm_xargs"),
+        *("cache_salt_id", "extra_key", "input_ids", "mm_payload", "prompt_token_ids", "prompt_token_ids_b64"),
+    }
+)
+PASSED_HEADERS = frozenset(
+    b"accept anthropic-beta anthropic-version forwarded openai-beta traceparent tracestate user-agent x-forwarded-for "
+    b"x-forwarded-host x-forwarded-proto x-request-id".split()
+)
+_ID_FIELDS = ("session_id", "conversation", "prompt_cache_key")
+_ADAPTER_FIELDS = ("lora", "lora_request")
+_UTF8_OBJECT = re.compile(rb'[ \t\r\n]*\{[ \t\r\n]*"[^\0]')
+_FIRST_ID = re.compile(rb'"id" ?: ?"([\w.:-]{1,200})"')
+_LONGEST_ID_BYTES = 512
+_MAX_FIELDS = 1024
+
+
+def confine_headers(raw: tuple[tuple[bytes, bytes], ...], read: dict[bytes, bytes], tenant: Tenant) -> Headers:
+    """Only known headers go on, as any other might mean something to an engine."""
+    lines = [b"%b: %b\r\n" % header for header in raw if header[0].lower() in PASSED_HEADERS]
+    lines.append(b"content-type: application/json\r\n")
+    kept = {name: read[name] for name in (REQUEST_ID, BARRED) if name in read}
+    for name in CONVERSATIONS:
+        if read.get(name):
+            kept[name] = tenant.derive("conversation", read[name].decode(errors="surrogateescape")).encode()
+            lines.append(b"%b: %b\r\n" % (name, kept[name]))
+    return Headers(b"".join(lines), b"", kept)
+
+
+def confine_body(body: bytes, fields: dict[str, Any], tenant: Tenant, *, salted: bool) -> bytes:
+    """Changes `fields` to match. All other values keep their bytes and their order. Raises `RefusedError`."""
+    if len(fields) > _MAX_FIELDS:
+        raise cannot_salt(f"it has more than {_MAX_FIELDS} fields")
+    _refuse_shared_names(fields)
+    changes = _scoped_ids(fields, tenant)
+    salt = tenant.derive("salt", _text(fields, "cache_salt"), _text(fields, "extra_key"))
+    dropped = {key for key in fields if key in STEERING_FIELDS or key.startswith("bootstrap_")}
+    is_plain = salted and not changes and not dropped and "cache_salt" not in fields and _UTF8_OBJECT.match(body)
+    if salted:
+        changes["cache_salt"] = salt
+    else:
+        dropped.add("cache_salt")
+    fields.update(changes)
+    for key in dropped:
+        fields.pop(key, None)
+    if is_plain:
+        return body.replace(b"{", b'{"cache_salt":"%b",' % salt.encode(), 1)
+    raw = raw_fields(body)
+    if raw is None:
+        raise cannot_salt("it is not strict JSON in UTF-8")
+    return msgspec.json.encode({key: value for key, value in raw.items() if key not in dropped} | changes)
+
+
+def cannot_salt(reason: str) -> RefusedError:
+    return RefusedError(400, "cannot_isolate", f"The request cannot be kept apart from other tenants': {reason}.")
+
+
+def _text(fields: dict[str, Any], key: str) -> str | None:
+    value = fields.get(key)
+    if value is None or isinstance(value, str):
+        return value
+    raise cannot_salt(f"{key} is not a string")
+
+
+def _scoped_ids(fields: dict[str, Any], tenant: Tenant) -> dict[str, Any]:
+    changes: dict[str, Any] = {
+        key: tenant.derive("conversation", name) for key in _ID_FIELDS if (name := _text(fields, key))
+    }
+    if (params := fields.get("conversation_params")) is not None:
+        if not isinstance(params, dict):
+            raise cannot_salt("conversation_params is not an object")
+        name = _text(params, "conversation_id")
+        changes["conversation_params"] = {"conversation_id": tenant.derive("conversation", name)} if name else None
+    if sealed := _text(fields, "previous_response_id"):
+        changes["previous_response_id"] = tenant.unseal(sealed)
+        if not changes["previous_response_id"]:
+            raise RefusedError(404, "previous_response_not_found", "There is no response with this id.")
+    return changes
+
+
+def _refuse_shared_names(fields: dict[str, Any]) -> None:
+    """Engines look these up among all their clients' adapters and media."""
+    _text(fields, "lora_path")
+    for key in _ADAPTER_FIELDS:
+        if fields.get(key):
+            raise cannot_salt(f"{key} may name any adapter; name yours in model")
+    for key in ("messages", "input"):
+        for item in fields[key] if isinstance(fields.get(key), list) else ():
+            if isinstance(item, dict):
+                parts = [part for at in ("content", "output") if isinstance(item.get(at), list) for part in item[at]]
+                if any(isinstance(part, dict) and part.get("uuid") is not None for part in parts):
+                    raise cannot_salt("a uuid may name anyone's media; leave it out")
+
+
+class Sealer:
+    """Puts the tenant's seal on the ids in a reply of /v1/responses, wherever its pieces are cut."""
+
+    def __init__(self, tenant: Tenant, previous_id: str | None, previous_sealed: str | None) -> None:
+        self._tenant = tenant
+        self._seals = {previous_id: previous_sealed} if previous_id and previous_sealed else {}
+        self._has_own_id = False
+        self._held = b""
+
+    def feed(self, data: bytes) -> bytes:
+        data = self._held + data
+        # The first id alone: a later one may be the client's own text, which it must not get sealed.
+        if not self._has_own_id and (found := _FIRST_ID.search(data)):
+            self._has_own_id = True
+            self._seals.setdefault(found[1].decode(), self._tenant.seal(found[1].decode()))
+        for plain, sealed in self._seals.items():
+            data = data.replace(b'"%b"' % plain.encode(), b'"%b"' % sealed.encode())
+        end = max(data.rfind(b"\n") + 1, len(data) - _LONGEST_ID_BYTES)
+        self._held = data[end:]
+        return data[:end]
+
+    def rest(self) -> bytes:
+        return self._held

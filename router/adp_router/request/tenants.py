@@ -1,0 +1,105 @@
+"""Who is calling, and the names that keep one tenant's caches, conversations and responses from another's."""
+
+import hashlib
+import hmac
+import re
+from contextlib import suppress
+from ipaddress import IPv6Address, ip_address
+from typing import NamedTuple
+
+from aiohttp import web
+
+from adp_router.config.salts import bars_on
+from adp_router.config.tenants import Allowance, TenantsConfig
+from adp_router.messages.errors import RefusedError
+from adp_router.prompts.apis import Api
+from adp_router.request.headers import bearer_token
+
+_NAME = re.compile(r"[!-+\--~]{1,128}")  # no comma, with which proxies join repeated headers
+_ABSENT = b"\xff" * 8
+_SEAL_CHARS = 24
+
+
+class Tenant(NamedTuple):
+    name: str
+    allowance: Allowance
+    adapters: frozenset[str]
+    secrets: tuple[bytes, ...]
+    """The first is in use. The others only open what was sealed before a rotation."""
+
+    def derive(self, purpose: str, *parts: str | None, secret: bytes | None = None) -> str:
+        """64 hex digits that only the holder of the secret can compute. Each part carries its length."""
+        message = b""
+        for part in (purpose, self.name, *parts):
+            text = None if part is None else part.encode(errors="surrogatepass")
+            message += _ABSENT if text is None else len(text).to_bytes(8) + text
+        return hmac.digest(secret or self.secrets[0], message, "sha256").hex()
+
+    def seal(self, response_id: str, secret: bytes | None = None) -> str:
+        return f"{response_id}_{self.derive('response', response_id, secret=secret)[:_SEAL_CHARS]}"
+
+    def unseal(self, sealed: str) -> str | None:
+        """The engine's id, if this tenant was given `sealed`."""
+        response_id = sealed.rpartition("_")[0]
+        seals = (self.seal(response_id, secret) for secret in self.secrets)
+        return response_id if sealed.isascii() and any(hmac.compare_digest(sealed, own) for own in seals) else None
+
+
+class Tenants:
+    def __init__(self, config: TenantsConfig) -> None:
+        self._config = config
+        self._secrets = tuple(secret.encode() for secret in config.secret)
+        self._listed = {
+            entry.name: Tenant(entry.name, config.allowance_of(entry), frozenset(entry.adapters), self._secrets)
+            for entry in config.keys
+        }
+        # By digest, so that the time of a look-up tells nothing of a key.
+        self._of_key = {
+            _digest(key.encode()): self._listed[entry.name] for entry in config.keys for key in entry.api_key
+        }
+        self._gateway_tokens = {_digest(token.encode()) for token in (config.gateway.tokens if config.gateway else ())}
+        self._private_adapters = {adapter for entry in config.keys for adapter in entry.adapters}
+        self._barred = {api: bars_on(api.value, config.allow_unsalted) for api in Api}
+
+    def identify(self, request: web.BaseRequest) -> Tenant:
+        """Raises `RefusedError`."""
+        headers, gateway = request.headers, self._config.gateway
+        offered = bearer_token(request), headers.get("x-api-key", "").encode(errors="replace")
+        keys = [_digest(key) for key in offered if key]
+        if gateway is not None and gateway.header in headers and self._is_gateway(request, keys):
+            names = headers.getall(gateway.header)
+            if len(names) > 1 or not _NAME.fullmatch(names[0]):
+                raise RefusedError(400, "invalid_tenant", f"The header {gateway.header} does not hold one name.")
+            return self.named(names[0])
+        for key in keys:
+            if key in self._of_key:
+                return self._of_key[key]
+        raise RefusedError(401, "invalid_api_key", "The request has no valid API key.")
+
+    def named(self, name: str) -> Tenant:
+        return self._listed.get(name) or Tenant(name, self._config.defaults, frozenset(), self._secrets)
+
+    def may_use(self, tenant: Tenant, model: str | None) -> bool:
+        """An adapter that some tenant lists is for those that list it."""
+        return model not in self._private_adapters or model in tenant.adapters
+
+    def barred_engines(self, api: Api | None) -> frozenset[str]:
+        return frozenset() if api is None else self._barred[api]
+
+    def _is_gateway(self, request: web.BaseRequest, keys: list[bytes]) -> bool:
+        """By every proof that is configured."""
+        gateway = self._config.gateway
+        assert gateway is not None
+        if gateway.tokens and self._gateway_tokens.isdisjoint(keys):
+            return False
+        with suppress(ValueError):
+            address = ip_address(request.remote or "")
+            if isinstance(address, IPv6Address):
+                address = address.ipv4_mapped or address
+            if any(address in network for network in gateway.networks):
+                return True
+        return not gateway.networks
+
+
+def _digest(key: bytes) -> bytes:
+    return hashlib.sha256(key).digest()

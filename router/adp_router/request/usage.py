@@ -1,0 +1,112 @@
+"""Finds the engine's token counts in a reply without parsing its events."""
+
+import re
+
+import msgspec
+import orjson
+
+from adp_router.messages.results import Usage
+from adp_router.request.bodies import raw_fields
+
+TAIL_BYTES = 6 * 1024
+_AROUND_BYTES = 1024
+_MAX_EVENT_BYTES = 2**20
+
+# A key in a model's own text has its quotes escaped, so these match only real keys.
+_USAGE = b'"usage"'
+_EVENT = b"\ndata:"
+_COUNT = re.compile(
+    rb'"((?:prompt|input|cached|cache_read_input|cache_creation_input|completion|output)_tokens)"\s*:\s*(\d{1,9})\b'
+)
+_RESPONSE_ID = re.compile(rb'"id"\s*:\s*"([\w.:-]{1,200})"')
+_USAGE_EVENT = re.compile(rb'^data: ?\{[^\n]*"choices": ?\[\][^\n]*\n\r?\n', re.MULTILINE)
+
+
+class UsageScanner:
+    """Keeps the end of a body as `tail`."""
+
+    __slots__ = ("_counts", "_events", "tail")
+
+    def __init__(self) -> None:
+        self.tail = bytearray()
+        self._counts: dict[bytes, int] = {}
+        self._events = 0
+
+    def add(self, data: bytes) -> None:
+        self.tail += data
+        if len(self.tail) > TAIL_BYTES:
+            self.trim()
+
+    def trim(self) -> None:
+        self._scan(len(self.tail) - _AROUND_BYTES)
+        cut = len(self.tail) - _AROUND_BYTES - len(_USAGE)
+        self._events += self.tail.count(_EVENT, 0, cut + len(_EVENT) - 1)
+        del self.tail[:cut]
+
+    def result(self) -> Usage:
+        self._scan(len(self.tail))
+        counts = self._counts
+        if not counts:
+            return Usage(events=self._events + self.tail.count(_EVENT) or None)
+        read = counts.get(b"cache_read_input_tokens")
+        output = counts.get(b"completion_tokens", counts.get(b"output_tokens"))
+        if read is not None and b"input_tokens" in counts:  # Messages leaves the cached tokens out of its input
+            return Usage(counts[b"input_tokens"] + read + counts.get(b"cache_creation_input_tokens", 0), read, output)
+        return Usage(counts.get(b"prompt_tokens", counts.get(b"input_tokens")), counts.get(b"cached_tokens"), output)
+
+    def _scan(self, end: int) -> None:
+        """Read the last usage that starts before `end`, and for Messages also the one before it."""
+        found: dict[bytes, bytes] = {}
+        for _ in range(2):
+            end = self.tail.rfind(_USAGE, 0, end)
+            if end < 0:
+                break
+            counts = _COUNT.findall(bytes(self.tail[end : end + _AROUND_BYTES]))
+            found = dict(counts) | found
+            if b"prompt_tokens" in found:
+                break
+        self._counts.update(zip(found, map(int, found.values()), strict=True))
+
+
+def response_id(opening: bytes) -> str | None:
+    found = _RESPONSE_ID.search(opening)
+    return found[1].decode() if found else None
+
+
+def ask_for_usage(body: bytes) -> bytes | None:
+    """The body with `stream_options.include_usage` set. None unless it asks for a stream with no usage."""
+    fields = raw_fields(body) or {}
+    try:
+        options = orjson.loads(bytes(fields["stream_options"])) if "stream_options" in fields else None
+    except ValueError:
+        return None
+    if bytes(fields.get("stream", b"")) != b"true" or not isinstance(options, dict | None):
+        return None
+    if options and options.get("include_usage"):
+        return None
+    if "stream_options" not in fields:
+        return body.replace(b"{", b'{"stream_options":{"include_usage":true},', 1)
+    wanted = (options or {}) | {"include_usage": True}
+    wanted.pop("continuous_usage_stats", None)  # it had no effect before, and would put usage in every event
+    return msgspec.json.encode(fields | {"stream_options": wanted})
+
+
+class UsageRemover:
+    """Takes the event that carries only usage out of a stream whose client did not ask for it."""
+
+    def __init__(self) -> None:
+        self._held = b""
+
+    def feed(self, data: bytes) -> bytes:
+        """Gives whole events only, as a part of one could be the start of that event."""
+        data = self._held + data
+        end = len(data)
+        if not data.endswith(b"\n\n") and end < _MAX_EVENT_BYTES:
+            end = max(data.rfind(blank) + len(blank) if blank in data else 0 for blank in (b"\n\n", b"\n\r\n"))
+        whole, self._held = data[:end], data[end:]
+        if b"[]" not in whole:
+            return whole
+        return _USAGE_EVENT.sub(lambda event: b"" if b'"prompt_tokens"' in event[0] else event[0], whole)
+
+    def rest(self) -> bytes:
+        return self._held
