@@ -115,7 +115,8 @@ def test_the_series_of_what_is_gone_are_dropped_and_the_rest_count_on():
 @pytest.mark.parametrize(("output_tokens", "means_s"), [(11, [0.2]), (1, []), (None, [])])
 def test_time_between_tokens_is_the_mean_after_the_first(output_tokens, means_s):
     telemetry = RequestTelemetry(Metrics(), None, None)
-    telemetry.finished(RequestRecord("id", "/", 0, pool="p", ttft_s=1, duration_s=3, output_tokens=output_tokens))
+    record = RequestRecord("id", "/", 0, pool="p", ttft_s=1, duration_s=3, output_tokens=output_tokens)
+    telemetry.finished(record, None, None)
     series = telemetry.metrics.time_between_tokens("p")
     assert (sum(series.counts), series.total) == (len(means_s), sum(means_s))
 

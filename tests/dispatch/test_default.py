@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from adp_policies.spec import PolicySpec
+from adp_router.fleet.health import Outage
 from adp_router.fleet.ranks import QUEUED, REQUESTS
 from adp_router.messages.results import Usage
 from tests.support.dispatching import Bench
@@ -86,7 +87,7 @@ def test_the_speed_of_prefill_is_learned_however_wrong_the_prior(token_s, stream
 def test_an_explanation_adds_up_and_changes_nothing():
     bench, twin = (Bench({"ranks": 3}, {"ranks": 1}) for _ in range(2))
     for one in (bench, twin):
-        one.fleet.endpoints[1].healthy = False
+        one.fleet.endpoints[1].outage = Outage.UNREACHABLE
         one.fleet.refresh()
         home = one.decoding(SYSTEM).lease.rank
     said = bench.dispatcher.explain(bench.job(SYSTEM, (2, 100)), 0.0).describe()

@@ -13,6 +13,7 @@ from aiohttp import web
 
 from tests.support.routers import configuration, load, running
 from tests.support.stubs import RawStub, Stub, never
+from tests.support.topologies import await_states, hang_up, states
 from tests.support.waiting import Clock, until
 from tests.support.wire import CHUNKED_HEAD, chunk, connect, post_head
 
@@ -31,26 +32,10 @@ def answering(*statuses):
     return reply
 
 
-async def hang_up(request):
-    request.transport.abort()
-    return web.Response()
-
-
 @pytest.fixture
 async def engines():
     async with AsyncExitStack() as stack:
         yield [await stack.enter_async_context(Stub()) for _ in range(4)]
-
-
-async def states(router):
-    return [rank["state"] for rank in (await router.ranks()).values()]
-
-
-async def await_states(router, *wanted):
-    async def holds():
-        return await states(router) == list(wanted)
-
-    await until(holds)
 
 
 async def test_the_router_starts_with_an_endpoint_down_and_admits_it_later(engines):
@@ -139,7 +124,7 @@ async def test_with_one_replica_another_rank_is_tried(engines):
     engines[0].reply = fail_on_rank_0
     async with running({"url": engines[0].url, "ranks": 2}, pool=IN_TURN) as router:
         assert [(await router.complete("x")).status for _ in range(20)] == [200] * 20
-        assert await states(router) == ["up", "up"], "the last replica is never ejected"
+        assert await states(router) == ["ejected", "up"], "a rank is set aside without its replica"
 
 
 async def test_retries_have_a_budget(engines):
@@ -151,15 +136,15 @@ async def test_retries_have_a_budget(engines):
         assert await router.metric("adp_retries_denied_total") == 41 - 15
 
 
-async def test_a_failing_replica_is_ejected_for_longer_each_time(engines):
+async def test_a_failing_replica_is_ejected_for_longer_after_a_failed_trial(engines):
     bad, good, *_ = engines
     bad.reply, clock = answering(503), Clock()
     async with running(bad.url, good.url, pool=IN_TURN, clock=clock) as router:
-        for times, period_s in enumerate([10, 20, 40], 1):
+        for times, period_s in enumerate([10, 20, 20], 1):
             assert {(await router.complete("x")).status for _ in range(20)} == {200}
-            assert len(bad.seen) == 5 * times
+            assert len(bad.seen) == 4 + times, "one request is its trial"
             clock.now_s += period_s - 1
-            router.router.scheduler.pools[0].standing.tick()
+            router.router.scheduler.pools[0].review_health()
             assert await states(router) == ["ejected", "up"]
             clock.now_s += 1
             await until(router.is_healthy)
@@ -272,7 +257,6 @@ async def test_requests_leave_a_replica_that_freezes_after_it_has_left_service(e
             await router.router.reload(load(configuration(*endpoints, **settings)))
         frozen.routes["/health"] = never
         assert [reply.status for reply in await replies] == [200, 200]
-        await until(lambda: not router.router.scheduler.pools[0]._leaving)
 
 
 async def test_requests_leave_a_replica_whose_host_has_gone(engines, monkeypatch):
@@ -299,7 +283,7 @@ async def test_an_engine_that_drains_keeps_the_requests_that_it_has(engines):
         await until(lambda: leaving.active)
         leaving.routes["/health"] = answering(503)
         await await_states(router, "down", "up")
-        router.router.http_worker.relay.sweep(0)
+        await router.router.http_worker.relay.review()
         leaving.gate.set()
         assert {reply.rank for reply in await replies} == {"a/0", "b/0"}
 
@@ -394,7 +378,7 @@ async def test_a_long_prefill_is_waited_for_and_a_silent_stream_is_not():
     async with RawStub(reply) as engine, running(engine.url, clock=clock) as router:
         async with connect(router.url) as (reader, writer):
             writer.write(post_head(2) + b"{}")
-            await until(lambda: any(exchange.status for exchange in router.router.http_worker.relay.exchanges))
+            await until(lambda: any(one.reply.status for one in router.router.http_worker.relay.exchanges.values()))
             pass_time(1)
             await reader.readuntil(b"\r\n\r\n")
             pass_time(1700)

@@ -132,10 +132,7 @@ async def test_clients_that_leave_leave_nothing_behind(stage, emulated_tokenizer
             assert await router.is_idle()
             assert {line["ended_by"] for line in router.lines} == {"client"}
             assert (
-                http_worker.listener.active
-                == http_worker.listener.buffers.used_bytes
-                == http_worker.threads.waiting
-                == 0
+                http_worker.listener.active == http_worker.relay.buffers.used_bytes == http_worker.threads.waiting == 0
             )
             assert not http_worker.relay.exchanges
             assert router.router.scheduler.table.used_bytes == 0 or stage == "streaming"

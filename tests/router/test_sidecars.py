@@ -7,9 +7,11 @@ import math
 import pytest
 from aiohttp import web
 
+from adp_router.dispatch.forecast import Forecast
 from adp_router.sim.emulator import Emulator
-from tests.support.routers import ids, running, through
+from tests.support.routers import configuration, ids, load, running, through
 from tests.support.stubs import RawStub, Stub, never
+from tests.support.topologies import await_states, states
 from tests.support.waiting import Clock, until
 from tests.support.wire import CHUNKED_HEAD, chunk, exchange, post_head
 
@@ -104,38 +106,21 @@ async def test_a_request_leaves_a_sidecars_frozen_engine_for_a_replica_that_came
     assert (reply.status, reply.rank) == (200, "b/0")
 
 
-async def test_a_request_waits_for_a_sidecars_frozen_engine_once_the_other_replica_has_gone():
-    async with Stub() as engine, Stub() as other, running(engine.url, health=SOON_FROZEN) as sidecar:
-        async with running(through(sidecar), other.url, pool=IN_TURN) as front:
-            engine.gate.clear()
-            reply = asyncio.create_task(front.complete("x"))
-            await until(lambda: engine.active)
-            await front.admin("/v1/ranks/b/0/drain", {})
-            engine.routes["/health"] = never
-            await until(lambda: front.router.scheduler.catalog.pools["*"].frozen_urls)
-            for router in (sidecar, front):
-                router.router.http_worker.relay.sweep(0)
-            engine.gate.set()
-            assert (await reply).status == 200
-
-
 @pytest.mark.parametrize("other_is", ["in_another_pool", "drained"])
-async def test_a_sidecar_with_an_engine_that_answers_neither_calls_itself_frozen_nor_gives_up(other_is):
-    async with Stub() as engine, Stub() as other:
-        settings = {} if other_is == "drained" else {"pools": pools(emulated=engine, other=other)}
-        async with running(engine.url, other.url, health=SOON_FROZEN, **settings) as sidecar:
+@pytest.mark.parametrize("model", ["emulated", None])
+async def test_a_request_leaves_a_frozen_engine_though_its_sidecar_has_one_that_answers(other_is, model):
+    async with Stub(never) as frozen, Stub() as other, Stub() as good:
+        settings = {} if other_is == "drained" else {"pools": pools(emulated=frozen, other=other)}
+        async with running(frozen.url, other.url, health=SOON_FROZEN, **settings) as sidecar:
             await sidecar.admin("/v1/ranks/b/0/drain", {})
-            async with running(through(sidecar), pool={"model": "emulated"}, wait=False) as front:
+            async with running(through(sidecar), good.url, pool={"model": model}, wait=False) as front:
+                await front.admin("/v1/ranks/b/0/drain", {})
                 await until(lambda: front.router.scheduler.catalog.is_ready)
-                engine.gate.clear()
                 reply = asyncio.create_task(front.complete("x"))
-                await until(lambda: engine.active)
-                engine.routes["/health"] = never
-                await until(lambda: any(pool.frozen_urls for pool in sidecar.router.scheduler.catalog.pools.values()))
-                sidecar.router.http_worker.relay.sweep(0)
-                assert "x-adp-frozen" not in (await sidecar.call("GET", f"{sidecar.url}/health")).headers
-                engine.gate.set()
-                assert (await reply).status == 200
+                await until(lambda: frozen.active)
+                await front.admin("/v1/ranks/b/0/resume", {})
+                frozen.routes["/health"] = never
+                assert ((await reply).status, (await reply).rank) == (200, "b/0")
 
 
 @pytest.mark.parametrize("source", ["probe", "learned"])
@@ -191,19 +176,93 @@ async def test_an_adapter_that_one_engine_of_a_sidecar_has_is_served_there():
     assert [seen.json["model"] for seen in b.seen] == ["emulated", "tuned ü", "tuned ü"]
 
 
-async def test_a_sidecar_is_not_ejected_for_lacking_an_adapter():
+async def test_a_front_names_and_charges_the_rank_that_has_the_adapter():
     async with Stub(routes=BASE) as a, Stub(routes=TUNED) as b, Stub(routes=BASE) as c:
         async with running(a.url, b.url) as sidecar, running(through(sidecar), c.url, pool=IN_TURN) as front:
+            assert {(await front.complete("x", model="tuned")).rank for _ in range(6)} == {"a/1"}
             await sidecar.admin("/v1/ranks/b/0/drain", {})
             assert {(await front.complete("x", model="tuned")).error_code for _ in range(6)} == {"no_healthy_rank"}
             assert {(await front.complete("x")).rank for _ in range(4)} == {"a/0", "b/0"}
 
 
-async def test_a_sidecar_is_ejected_for_lacking_a_rank():
+async def test_a_rank_that_a_sidecar_lacks_is_down_and_its_others_serve():
     async with Stub() as a, Stub() as b, running(a.url) as sidecar:
-        async with running(through(sidecar) | {"ranks": 2}, b.url, pool=IN_TURN, health={"eject_after": 1}) as front:
-            assert [(await front.complete("x")).status for _ in range(2)] == [200, 200]
-            assert (await front.ranks())["a/1"]["state"] == "ejected"
+        settings = {"pool": IN_TURN, "health": {"eject_after": 1}, "wait": False}
+        async with running(through(sidecar) | {"ranks": 2}, b.url, **settings) as front:
+            await await_states(front, None, "absent", None, field="reason")
+            assert {(await front.complete("x")).rank for _ in range(6)} == {"a/0", "b/0"}
+            assert await front.metric("adp_retries_total") == 0
+
+
+@pytest.mark.parametrize("has_stream", [False, True])
+async def test_a_front_follows_its_sidecars_ranks_as_they_go_and_come(has_stream):
+    async with Probed() as a, Probed() as b, Probed() as c:
+        a, b, c = (
+            {"name": name, "url": one.url} | ({} if has_stream else one.endpoint)
+            for name, one in zip("abc", (a, b, c), strict=True)
+        )
+        async with running(a, b, c) as sidecar:
+            async with running(
+                through(sidecar), pool=IN_TURN, retry={"attempts": 1}, health={"interval": "1h"}
+            ) as front:
+                await sidecar.router.reload(load(configuration(c)))
+                assert {(await front.complete("x")).status for _ in range(9)} == {200}
+                await await_states(front, "up")
+            async with running(through(sidecar)) as front:
+                await sidecar.router.reload(load(configuration(a, b, c)))
+                await await_states(front, "up", "up", "up")
+
+
+async def test_first_rank_does_not_shift_the_ranks_of_a_sidecar():
+    async with Stub() as engine, running({"url": engine.url, "ranks": 2, "first_rank": 4}) as sidecar:
+        async with running(through(sidecar) | {"first_rank": 4}, pool=IN_TURN) as front:
+            assert [(await front.complete("x")).status for _ in range(4)] == [200] * 4
+    assert sorted(seen.pin for seen in engine.seen) == ["4", "4", "5", "5"]
+
+
+async def test_a_sidecars_own_refusals_eject_nothing_and_cost_no_attempt():
+    full = {"pool": {"policy": {"max_active": 1}}, "limits": {"queue": 0}}
+    async with Stub(never) as busy, Stub() as idle, running(busy.url, **full) as sidecar:
+        async with running(through(sidecar), idle.url, pool=IN_TURN, retry={"attempts": 1, "burst": 0}) as front:
+            holder = asyncio.create_task(sidecar.complete("x"))
+            await until(lambda: busy.active)
+            assert {(await front.complete("x")).rank for _ in range(30)} == {"b/0"}
+            assert await front.metric("adp_retries_total", reason="refused") >= 5
+            assert await states(front) == ["up", "up"]
+            holder.cancel()
+
+
+async def test_the_table_of_ranks_is_shown_only_to_a_peer():
+    async with (
+        Stub() as engine,
+        running(engine.url, admin={"tokens": {"peer": ["peer"], "admin": ["root"]}}) as sidecar,
+    ):
+        tables = [
+            (await sidecar.call("GET", f"{sidecar.url}/health", headers={"x-adp-table": "", **token})).json
+            for token in ({}, {"x-adp-peer-token": "wrong"}, {"x-adp-peer-token": "peer"})
+        ]
+    assert [table["servers"] for table in tables[:2]] == [None, None]
+    assert tables[2]["servers"][0]["ranks"] == [{"id": "a/0", "outage": None}]
+
+
+async def test_a_sidecars_hold_is_not_learned_as_prefill(monkeypatch):
+    clock, seconds = Clock(), []
+    monkeypatch.setattr(Forecast, "_sample", lambda forecast, index, counts, took_s: seconds.append(took_s))
+    async with Stub() as engine, running(engine.url, pool={"policy": {"max_active": 1}}, clock=clock) as sidecar:
+        async with running(through(sidecar), clock=clock) as front:
+            engine.gate.clear()
+            first = asyncio.create_task(sidecar.complete("x"))
+            await until(lambda: engine.active)
+            monkeypatch.setattr(
+                Forecast, "start_prefill", lambda forecast, lease: setattr(lease, "runs_alone", True) or 0
+            )
+            held = asyncio.create_task(front.complete("y"))
+            await until(lambda: sidecar.metric("adp_waiting_requests"))
+            clock.now_s += 2
+            engine.gate.set()
+            await asyncio.gather(first, held)
+            await until(lambda: front.lines)
+    assert seconds == [2, 0, 0], "the first request at the sidecar, then the held one at both routers"
 
 
 async def test_a_sidecars_adapters_are_known_though_its_probe_hangs():

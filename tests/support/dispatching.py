@@ -25,7 +25,7 @@ class Bench:
         named = [{"name": chr(97 + at), "url": f"http://h:{at + 1}", **keys} for at, keys in enumerate(endpoints)]
         self.fleet = Fleet(PoolConfig.model_validate({"endpoints": named, "policy": policy}), BlockTable(2**24))
         for endpoint in self.fleet.endpoints:
-            endpoint.healthy = True
+            endpoint.outage = None
         self.fleet.refresh()
         self.dispatcher = Dispatcher(self.fleet, Random(seed))
         self.now_s = 0.0

@@ -10,10 +10,12 @@ from adp_router.messages.record import RequestRecord
 from adp_router.observe.decisions import Attempt, Decision, reason_for
 from adp_router.observe.inputs import read_inputs
 from adp_router.prompts.apis import Api
+from adp_router.proxy.http import read_body
 from adp_router.proxy.replies import json_reply
-from adp_router.request import bodies, isolation
+from adp_router.request import bodies
+from adp_router.request.context import RequestContext
 from adp_router.request.headers import bearer_token, is_among, sort_headers
-from adp_router.request.intake import Caller, Intake
+from adp_router.request.intake import Intake
 from adp_router.request.tenants import Tenant
 from adp_router.scheduler.scheduler import Scheduler
 from adp_router.telemetry.logs import clip
@@ -31,13 +33,16 @@ class ExplanationRoutes:
     async def explain(self, request: web.BaseRequest) -> web.StreamResponse:
         """The body takes the way of a real one as far as the choice, so that the two cannot disagree."""
         intake = self.intake
-        caller = _caller(request, _tenant(request, intake))
-        body = await bodies.read_body(request, intake.config.limits.body, intake.config.timeouts.client)
+        tenant = _tenant(request, intake)
+        body = await read_body(request, intake.config.limits.body, intake.config.timeouts.client)
         api = _api(request.query.get("route"), body)
-        record = RequestRecord("", api.value, 0.0)
-        order = await intake.read(api, caller, body, record)
-        decision = await self._preview(order.ask)
-        decision.fallback = record.fallback
+        context = RequestContext(RequestRecord("", api.value, 0.0), api, "", request.raw_headers, body=body)
+        context.headers = sort_headers(request.raw_headers)
+        if tenant is not None:
+            intake.confine(context, tenant)
+        await intake.read(context)
+        decision = await self._preview(context.wanted)
+        decision.fallback = context.record.fallback
         return json_reply(decision.describe())
 
     async def recent(self, request: web.BaseRequest) -> web.StreamResponse:
@@ -55,8 +60,8 @@ class ExplanationRoutes:
             raise RefusedError(404, "unknown_decision", message)
         return json_reply(decision.describe())
 
-    async def _preview(self, ask: PlacementRequest) -> Decision:
-        pool, job = self._scheduler.prepare(ask)
+    async def _preview(self, wanted: PlacementRequest) -> Decision:
+        pool, job = self._scheduler.prepare(wanted)
         if pool.prober.targets:
             job.report = (await pool.prober.probe(job.prompt, pool.dispatcher.shortlist(job)))[1]
         if not pool.fleet.ranks:
@@ -66,7 +71,7 @@ class ExplanationRoutes:
         attempt = Attempt(
             verdict, reason_for(verdict, job), read_inputs(pool.fleet, pool.feeds), time.monotonic(), *probe
         )
-        decision = Decision(None, ask.pool, ask.tenant, time.time(), [attempt], prompt_tokens=job.prompt.length)
+        decision = Decision(None, wanted.pool, wanted.tenant, time.time(), [attempt], prompt_tokens=job.prompt.length)
         if verdict.rank is not None:
             decision.matched_tokens = int(verdict.request.matched_tokens[verdict.rank])
         return decision
@@ -94,19 +99,12 @@ def _tenant(request: web.BaseRequest, intake: Intake) -> Tenant | None:
             raise RefusedError(400, "unknown_tenant", "The configuration has no tenants.")
         return None
     if name is None:
-        token = bearer_token(request)
+        token = bearer_token(request.raw_headers)
         if "x-api-key" in request.headers or (token and not is_among(token, intake.config.admin.tokens.admin)):
-            return intake.tenants.identify(request)
+            return intake.tenants.identify(request.raw_headers, request.remote)
         name = None if settings.gateway is None else request.headers.get(settings.gateway.header)
     if name is None:
         return None
     if not name or name != clip(name) or (settings.gateway is None and all(name != one.name for one in settings.keys)):
         raise RefusedError(404, "unknown_tenant", "There is no such tenant.")
     return intake.tenants.named(name)
-
-
-def _caller(request: web.BaseRequest, tenant: Tenant | None) -> Caller:
-    headers = sort_headers(request.raw_headers)
-    if tenant is not None:
-        headers = isolation.confine_headers(request.raw_headers, headers.read, tenant)
-    return Caller("", headers, None, tenant)

@@ -93,7 +93,7 @@ class AdminListener:
             return refusal(error, None)
 
     def _authorize(self, request: web.BaseRequest, accepted: tuple[str, ...]) -> None:
-        token = bearer_token(request)
+        token = bearer_token(request.raw_headers)
         if is_among(token, (*accepted, *self._tokens.admin)):
             return
         if is_among(token, (*self._tokens.peer, *self._tokens.read)):
@@ -134,8 +134,7 @@ class AdminListener:
         if len(fleets) > 1:
             raise RefusedError(409, "ambiguous_rank", "Several pools have such a rank. Add ?pool=MODEL.")
         (fleet,) = fleets
-        fleet.ranks[fleet.ids.index(rank_id)].is_drained = action == "drain"
-        fleet.refresh()
+        fleet.set_drained(fleet.ranks[fleet.ids.index(rank_id)], is_drained=action == "drain")
         _log.info("Rank %s %s.", rank_id, "is drained" if action == "drain" else "is resumed")
         described = describe_ranks(self._scheduler)
         return json_reply(next(rank for rank in described if (rank["pool"], rank["id"]) == (fleet.name, rank_id)))

@@ -8,12 +8,13 @@ from adp_router.dispatch.dispatcher import Dispatcher
 from adp_router.fleet.fleet import Fleet
 from adp_router.fleet.matching import Match
 from adp_router.fleet.ranks import MIN_GRAIN
+from adp_router.messages.table import RankTable
 from adp_router.probe import frames
 
 _LARGEST = 2**31 - 1
 
 
-def hello(fleet: Fleet, peer_token: str | None) -> frames.Hello:
+def hello(fleet: Fleet, table: RankTable, peer_token: str | None) -> frames.Hello:
     is_one_replica = len({endpoint.replica for endpoint in fleet.endpoints}) == 1
     needs_tokens = fleet.common_block_size < MIN_GRAIN or fleet.config.needs_tokens
     return frames.Hello(
@@ -25,6 +26,7 @@ def hello(fleet: Fleet, peer_token: str | None) -> frames.Hello:
         adapters=fleet.adapters,
         peer_token=peer_token,
         lockstep=is_one_replica and any(endpoint.config.lockstep for endpoint in fleet.endpoints),
+        table=table,
     )
 
 

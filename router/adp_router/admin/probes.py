@@ -10,8 +10,8 @@ from adp_router.fleet.matching import match
 from adp_router.messages.errors import RefusedError
 from adp_router.probe import frames, json_form
 from adp_router.probe.stream_server import ServedStream
+from adp_router.proxy.http import read_body
 from adp_router.proxy.replies import Relayed, json_reply
-from adp_router.request.bodies import read_body
 from adp_router.request.headers import bearer_token, is_among
 from adp_router.scheduler.pool import Pool
 from adp_router.scheduler.scheduler import Scheduler
@@ -81,7 +81,7 @@ class ProbeRoutes:
             return probe_answers.rows(pool.dispatcher, found, router).tobytes()
 
         stream = ServedStream(request.transport, answer)
-        self._streams[stream] = pool, bearer_token(request)
+        self._streams[stream] = pool, bearer_token(request.raw_headers)
         try:
             self._greet()
             await asyncio.Event().wait()  # the server cancels this when the connection ends
@@ -95,7 +95,8 @@ class ProbeRoutes:
         for stream, (pool, _) in self._streams.items():
             if pool.fleet.ranks:
                 if pool not in hellos:
-                    hellos[pool] = probe_answers.hello(pool.fleet, self._own_peer_token)
+                    table = pool.listing().table
+                    hellos[pool] = probe_answers.hello(pool.fleet, table, self._own_peer_token)
                 stream.greet(hellos[pool])
             else:
                 stream.close()

@@ -8,8 +8,8 @@ from adp_router.cache.keys import Scope
 from adp_router.fleet.fleet import Fleet
 from adp_router.fleet.ranks import Rank
 from adp_router.messages.errors import RefusedError
+from adp_router.proxy.http import read_body
 from adp_router.proxy.replies import json_reply
-from adp_router.request.bodies import read_body
 from adp_router.reuse.bodies import MalformedError
 from adp_router.reuse.stores import Stores
 from adp_router.scheduler.scheduler import Scheduler

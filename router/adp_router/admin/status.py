@@ -35,7 +35,10 @@ def describe_rank(pool: Pool, rank: Rank) -> dict[str, Any]:
         "pool": fleet.name,
         "replica": rank.endpoint.replica,
         "healthy": bool(fleet.available[rank.index]),
-        "state": _state(pool, rank),
+        "state": "up" if fleet.available[rank.index] else rank.health.state,
+        "substate": rank.health.state,
+        "reason": rank.health.reason,
+        "since": round(pool.unix_offset_s + rank.health.since_s, 3),
         **dict(zip(LOAD_NAMES, fleet.own[rank.index].tolist(), strict=True)),
         "other_requests": int(fleet.foreign[rank.index, 0]),
         "kv_usage": float(fleet.kv_usage[rank.index]),
@@ -45,15 +48,6 @@ def describe_rank(pool: Pool, rank: Rank) -> dict[str, Any]:
         "known_blocks": fleet.table.size(rank.learned_lane) + (fleet.table.size(mirror.lane) if mirror else 0),
         "partial": mirror is not None and mirror.partial,
     }
-
-
-def _state(pool: Pool, rank: Rank) -> str:
-    if pool.fleet.available[rank.index]:
-        return "up"
-    if rank.is_drained:
-        return "drained"
-    siblings = [endpoint for endpoint in pool.fleet.endpoints if endpoint.replica == rank.endpoint.replica]
-    return "down" if rank.reported_down or not all(endpoint.healthy for endpoint in siblings) else "ejected"
 
 
 class MemoryPart(NamedTuple):

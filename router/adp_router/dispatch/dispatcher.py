@@ -1,7 +1,7 @@
 """Waiting, placing and leases for one pool. The live router and the simulator both drive this class."""
 
 import logging
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import count, islice
 from math import inf
 from random import Random
@@ -20,9 +20,10 @@ from adp_router.dispatch.jobs import Job
 from adp_router.dispatch.leases import Leases
 from adp_router.dispatch.popularity import Popularity
 from adp_router.dispatch.waiting import Waiting
+from adp_router.fleet import preferences
 from adp_router.fleet.fleet import Fleet
 from adp_router.fleet.matching import Match, ProbeReport, match
-from adp_router.fleet.ranks import GONE, QUEUED, Endpoint
+from adp_router.fleet.ranks import GONE, QUEUED, REQUESTS, Endpoint
 from adp_router.fleet.reusing import BRANCH
 from adp_router.fleet.shortlist import Shortlist
 from adp_router.messages.results import Usage
@@ -40,8 +41,6 @@ class Dispatcher:
     def __init__(self, fleet: Fleet, rng: Random) -> None:
         self.fleet = fleet
         self.waiting = Waiting()
-        self.resting: Callable[[], Collection[Endpoint]] = tuple
-        """Gives the endpoints that should take no more for now."""
         self._forecast = Forecast(fleet)
         self._leases = Leases(fleet, self._forecast)
         self._popularity = Popularity()
@@ -94,7 +93,7 @@ class Dispatcher:
         """Choose the ranks to probe for the job, and give them unless they are all."""
         fleet, job.shortlist = self.fleet, None
         if len(fleet.endpoints) > fleet.config.max_probes:
-            allowed = self._allowed(job)
+            allowed = self._preferred(job)
             job.shortlist = self._shortlist.choose(job.prompt, fleet.available & (True if allowed is None else allowed))
         return job.shortlist
 
@@ -283,16 +282,16 @@ class Dispatcher:
     def _allowed(self, job: Job) -> BoolArray | None:
         if job.pin is not None and job.strict:
             return np.equal(np.arange(len(self.fleet.ranks)), job.pin.index)
-        if job.endpoints is None:
+        if job.ranks is None:
             return None
-        return np.array([rank.endpoint in job.endpoints for rank in self.fleet.ranks])
+        return np.array([rank in job.ranks for rank in self.fleet.ranks])
 
     def _preferred(self, job: Job) -> BoolArray | None:
-        """Of the allowed ranks, those that were probed and those not in slow start, as long as one of them is up."""
-        allowed, resting, fleet = self._allowed(job), self.resting(), self.fleet
+        """Of the allowed ranks, those that are trusted, were probed and are not in slow start, while one is left."""
+        allowed, fleet = self._allowed(job), self.fleet
         wishes = [] if job.shortlist is None or self.report_for(job) is None else [job.shortlist]
-        if resting:
-            wishes.append(np.array([rank.endpoint not in resting for rank in fleet.ranks]))
+        if fleet.restricted:
+            wishes = [preferences.trusted(fleet), *wishes, preferences.eased_in(fleet)]
         for wish in wishes:
             narrowed = wish if allowed is None else wish & allowed
             allowed = narrowed if (narrowed & fleet.available).any() else allowed
@@ -305,6 +304,10 @@ class Dispatcher:
             heard = foreign[fleet.available & ~blind]
             foreign = np.where(blind[:, None], heard.sum(axis=0) // max(len(heard), 1), foreign)
         load = (fleet.own + foreign).T
+        if fleet.penalty is not None:  # it raises a rank's cost, but takes none of its places
+            full = np.maximum(load[REQUESTS], (self._policy.spec.max_active or 2**31) - 1)
+            load += fleet.penalty.T
+            np.minimum(load[REQUESTS], full, out=load[REQUESTS])
         return Ranks(
             ids=fleet.ids,
             available=fleet.available,

@@ -71,7 +71,7 @@ class Forecast:
             if rank.endpoint.config.lockstep or rank.endpoint in announced:
                 first.setdefault(rank.endpoint.replica, rank.index)
         groups = [first.get(rank.endpoint.replica, INDEPENDENT) for rank in ranks]
-        timed = (group for group in first.values() if ranks[group].endpoint.config.engine != "adp-router")
+        timed = (group for group in first.values() if not ranks[group].endpoint.is_sidecar)
         self.pace.set_groups(groups, tuple(timed))
         leaders = [rank if group == INDEPENDENT else ranks[group] for rank, group in zip(ranks, groups, strict=True)]
         self._stalls_of = {leader: self._stalls_of.get(leader) or _Stalls() for leader in leaders}
@@ -132,12 +132,12 @@ class Forecast:
         stalled_s = max(self._stalls[index].read(now_s) - lease.stalls_s, 0.0)
         decode = steps, steps * requests, steps * context, stalled_s
         if not lease.saw_first_token:
-            if lease.runs_alone:
+            if lease.runs_alone and not lease.was_paused:
                 self._sample(index, prefill + decode, now_s - lease.placed_s)
             return
         if lease.runs_alone:
             self._sample(index, (*prefill, 0.0, 0.0, 0.0, 0.0), lease.prefilled_s - lease.placed_s)
-        if steps:
+        if steps and not lease.was_paused:
             self._sample(index, (0.0, 0.0, 0.0, *decode), now_s - lease.prefilled_s)
 
     def _sample(self, index: int, counts: tuple[float, ...], seconds: float) -> None:

@@ -10,7 +10,7 @@ from adp_router.cache.kernels import Keys
 from adp_router.cache.keys import Prompt
 from adp_router.fleet.learning import Stamps
 from adp_router.fleet.matching import ProbeReport
-from adp_router.fleet.ranks import Endpoint, Rank
+from adp_router.fleet.ranks import Rank
 from adp_router.reuse.hybrid import Resume
 
 
@@ -37,6 +37,8 @@ class Lease:
     ahead_s: float = 0.0
     """How long it is expected to wait for the prefills ahead of it."""
     saw_first_token: bool = False
+    was_paused: bool = False
+    """Its reply waited for a slow client, so its time tells nothing of decoding."""
     prefilled_s: float = 0.0
     stalls_s: float = 0.0
     """The reading, at that time, of the clock of its rank's stalls."""
@@ -59,6 +61,7 @@ class Job:
     """Counts up in order of arrival."""
     streams: bool = True
     """If not, its first token is never seen, and the end of its prefill is estimated."""
+    max_output_tokens: int | None = None
     priority: int = 0
     """Higher goes first."""
     tenant: Hashable | None = None
@@ -67,7 +70,7 @@ class Job:
     pin: Rank | None = None
     strict: bool = False
     conversation: Hashable | None = None
-    endpoints: frozenset[Endpoint] | None = None
+    ranks: frozenset[Rank] | None = None
     """Where it may go, if not everywhere."""
     shortlist: BoolArray | None = None
     """The ranks that its last probe was for, if not all."""
@@ -81,6 +84,8 @@ class Job:
     probed_s: float = 0.0
     ticket: int = 0
     """Names its last probe, by which a sidecar finds the prompt's keys again."""
+    retry: str | None = None
+    """Why an earlier attempt failed."""
     fallback: str | None = None
     """Why it was placed by load alone."""
     popularity: float | None = None

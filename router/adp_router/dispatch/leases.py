@@ -48,6 +48,7 @@ class Leases:
             pending_keys=prompt.keys(fleet.grain, fleet.key_model(prompt.scope))[matched // fleet.grain :],
         )
         self.jobs.add(job)
+        lease.rank.placed_s = now_s
         if found.reuse is not None:
             claim(fleet, job, lease, found.reuse)
         until_s = self._forecast.start_prefill(lease)

@@ -68,8 +68,12 @@ class Engine:
     def __init__(self, client: Client) -> None:
         self.client = client
 
-    async def check_health(self) -> None:
-        await self.client.get("/health")
+    async def check_health(self, headers: dict[str, str] | None = None) -> bytes:
+        return await self.client.get("/health", headers)
+
+    async def is_asleep(self) -> bool:
+        """Whether it has set its model aside, and keeps requests waiting though it is healthy."""
+        return False
 
     async def discover(self) -> Facts:
         return Facts()

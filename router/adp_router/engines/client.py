@@ -1,14 +1,16 @@
 """The router's own calls to an endpoint: health, discovery, load and tokenizing. Clients' requests go by the relay."""
 
 import errno
+from collections.abc import Collection
 from ssl import SSLContext
 from typing import Any
 
 import aiohttp
 import orjson
 
+from adp_router.telemetry.shortage import is_shortage
+
 PEER_TOKEN_HEADER = "x-adp-peer-token"
-FROZEN_HEADER = "x-adp-frozen"
 
 _MAX_REPLY_BYTES = 64 * 2**20
 _NO_ANSWER = (errno.EHOSTUNREACH, errno.ENETUNREACH, errno.EHOSTDOWN, errno.ETIMEDOUT)
@@ -17,16 +19,19 @@ _NO_ANSWER = (errno.EHOSTUNREACH, errno.ENETUNREACH, errno.EHOSTDOWN, errno.ETIM
 class CallError(Exception):
     """A call had no usable reply. `status` is None unless the endpoint answered with an error."""
 
-    def __init__(self, message: str, status: int | None = None) -> None:
+    def __init__(self, message: str, status: int | None = None, headers: Collection[str] = ()) -> None:
         super().__init__(message)
         self.status = status
+        self.headers = headers
+        """The names of those that came with the error."""
 
 
 class SilenceError(CallError):
-    """A call had no answer in time, its host has gone, or a sidecar says so of its engine.
+    """A call had no answer in time, or its host has gone. Nothing then ends the connections that are open."""
 
-    Nothing then ends the connections that are open.
-    """
+
+class ShortageError(CallError):
+    """The router itself lacked the means for the call."""
 
 
 def as_peer(token: str | None) -> dict[str, str]:
@@ -95,9 +100,11 @@ class Client:
         except TimeoutError:
             raise SilenceError(f"{url} did not answer in time") from None
         except aiohttp.ClientError as error:
+            if is_shortage(error):
+                raise ShortageError(f"{url} cannot be called ({error})") from None
             kind = SilenceError if isinstance(error, OSError) and error.errno in _NO_ANSWER else CallError
             raise kind(f"{url} cannot be reached ({error})") from None
         if response.status != 200:
-            kind = SilenceError if FROZEN_HEADER in response.headers else CallError
-            raise kind(f"{url} answered {response.status}", response.status)
+            names = frozenset(map(str.lower, response.headers))
+            raise CallError(f"{url} answered {response.status}", response.status, names)
         return bytes(reply)

@@ -28,6 +28,10 @@ class _Version(msgspec.Struct):
     version: str
 
 
+class _Sleep(msgspec.Struct):
+    is_sleeping: bool
+
+
 class _Rendered(msgspec.Struct):
     token_ids: list[Count]
 
@@ -37,10 +41,20 @@ class _Tokenized(msgspec.Struct):
 
 
 class Vllm(Engine):
-    _can_render = True
+    _can_render = _can_sleep = True
+
+    async def is_asleep(self) -> bool:
+        """The route is there only in development mode, as is the one that puts it to sleep."""
+        try:
+            return self._can_sleep and shaped(await self.client.get_json("/is_sleeping"), _Sleep).is_sleeping
+        except CallError as error:
+            if error.status is None:
+                raise
+            self._can_sleep = False
+            return False
 
     async def discover(self) -> Facts:
-        self._can_render = True
+        self._can_render = self._can_sleep = True
         facts = Facts()
         with suppress(CallError):
             page = await self.client.get("/metrics")

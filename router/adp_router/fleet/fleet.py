@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from math import gcd
+from typing import TypeVar
 
 import numpy as np
 
@@ -10,18 +11,24 @@ from adp_router.cache.keys import Scope
 from adp_router.cache.mirror import Mirror
 from adp_router.cache.table import NO_LANE, BlockTable
 from adp_router.config.schema import EndpointConfig, PoolConfig
-from adp_router.fleet.ranks import GONE, LOAD_NAMES, MIN_GRAIN, Endpoint, Rank
+from adp_router.fleet.health import STALLED, Event, Health, Outage, State
+from adp_router.fleet.ranks import GONE, LOAD_NAMES, MIN_GRAIN, Endpoint, Rank, Server
 from adp_router.fleet.reusing import Reuse
 from adp_router.reuse.stores import Stores
 
+_Value = TypeVar("_Value")
+
 _MAX_ADAPTERS = 4096
+_NEVER_COLD = (Outage.STARTING, Outage.DRAINED)  # a rank that comes up from these needs no slow start
 
 
 class Fleet:
     """Keeps the facts about ranks also as arrays, one entry for each rank. Call `refresh` after changing any."""
 
-    def __init__(self, config: PoolConfig, table: BlockTable) -> None:
+    def __init__(self, config: PoolConfig, table: BlockTable, clock: Callable[[], float] = float) -> None:
         self.config = config
+        self.clock = clock
+        self.slow_start_s = 0.0
         self.name = config.name
         self.table = table
         self.stores = Stores()
@@ -41,7 +48,7 @@ class Fleet:
 
     def new_endpoint(self, config: EndpointConfig) -> Endpoint:
         """One for `set_endpoints`."""
-        endpoint = Endpoint(config, first_rank=config.first_rank or 0)
+        endpoint = Endpoint(config, Server(config.name, config.engine), first_rank=config.first_rank or 0)
         self._set_rank_count(endpoint, config.ranks or 1)
         return endpoint
 
@@ -51,7 +58,7 @@ class Fleet:
             self.refresh()
             return
         for endpoint in set(self.endpoints).difference(endpoints):
-            endpoint.healthy = False
+            endpoint.outage = Outage.REMOVED
             self._set_rank_count(endpoint, 0)
         self.endpoints = endpoints
         self._lay_out()
@@ -78,12 +85,19 @@ class Fleet:
             self.reuse = Reuse(self)
         return self.reuse
 
-    def add_adapters(self, endpoint: Endpoint, adapters: Mapping[str, str]) -> None:
-        """A name is never withdrawn: an engine goes on caching an adapter's blocks apart after unloading it."""
+    def add_adapters(self, endpoint: Endpoint, adapters: Mapping[str, str], *, are_all: bool = False) -> None:
+        """One that is unloaded stays known, since an engine goes on caching its blocks apart."""
+        server = endpoint.server
+        earlier = dict.fromkeys(server.adapters, False) if are_all else server.adapters
+        loaded = _latest(earlier | dict.fromkeys(adapters, True))
         added = {name: base for name, base in adapters.items() if not endpoint.adapters.get(name)}
-        if added.items() - endpoint.adapters.items():
-            endpoint.adapters = dict(list((endpoint.adapters | added).items())[-_MAX_ADAPTERS:])
+        if loaded != server.adapters or added.items() - endpoint.adapters.items():
+            server.adapters, endpoint.adapters = loaded, _latest(endpoint.adapters | added)
             self.refresh()
+
+    def set_drained(self, rank: Rank, *, is_drained: bool) -> None:
+        rank.health.take(Event.DRAIN if is_drained else Event.RESUME, self.clock())
+        self.refresh_health()
 
     def forget_learned(self, rank: Rank) -> None:
         self.table.clear(rank.learned_lane)
@@ -92,12 +106,7 @@ class Fleet:
         return scope.model if self.fixed_model is None else self.fixed_model
 
     def refresh(self) -> None:
-        down = {endpoint.replica for endpoint in self.endpoints if not endpoint.healthy}
-        ejected = {endpoint.replica for endpoint in self.endpoints if endpoint.is_ejected}
-        up = self._mask(lambda rank: not (rank.endpoint.replica in down or rank.reported_down or rank.is_drained))
-        in_good_standing = up & self._mask(lambda rank: rank.endpoint.replica not in ejected)
-        self.available: BoolArray = in_good_standing if in_good_standing.any() else up
-        self.is_ready = bool(self.available.any())
+        self.servers = {rank.server: rank.endpoint for rank in self.ranks}
         self.common_block_size = gcd(*(rank.block_size or MIN_GRAIN for rank in self.ranks))
         self.grain = max(self.common_block_size, MIN_GRAIN)
         self.mirror_lanes: dict[int, IntArray] = {}
@@ -117,12 +126,42 @@ class Fleet:
             reuse = self.start_reuse()
             reuse.follow_fleet()
             self.reuse = None if reuse.is_idle else reuse
+        self.refresh_health()
+
+    def refresh_health(self) -> None:
+        """Enough by itself after a change of an outage or a rank's health."""
+        self._follow_outages()
+        up = self._mask(lambda rank: rank.health.is_up)
+        kept = up & self._mask(lambda rank: rank.health.state is not State.EJECTED)
+        self.available: BoolArray = kept if kept.any() else up
+        self.is_ready = bool(self.available.any())
+        self.restricted = [rank for rank in self.ranks if up[rank.index] and rank.health.state is not State.SERVING]
+        """Those that are up, but not in full service."""
         for watcher in self.watchers:
             watcher()
 
     def limit_learned(self, rank: Rank) -> None:
         tokens = rank.capacity_tokens
         self.table.limit(rank.learned_lane, tokens and tokens // self.grain)
+
+    def _follow_outages(self) -> None:
+        """The endpoints of one replica fail together."""
+        now_s = self.clock()
+        of_replica: dict[str, Outage] = {}
+        for endpoint in self.endpoints:
+            if endpoint.outage in STALLED:
+                of_replica[endpoint.replica] = Outage.SIBLING_FROZEN
+            elif endpoint.outage is not None:
+                is_new = endpoint.outage in (Outage.STARTING, Outage.ADDED)
+                of_replica.setdefault(endpoint.replica, endpoint.outage if is_new else Outage.SIBLING_DOWN)
+        for rank in self.ranks:
+            outages = rank.endpoint.outage, of_replica.get(rank.endpoint.replica), rank.report
+            rank.outage = min(filter(None, outages), key=lambda outage: outage not in STALLED, default=None)
+            if rank.outage is not None:
+                rank.health.take(Event.LOST, now_s, rank.outage)
+            else:
+                event = Event.FOUND_AT_START if rank.health.reason in _NEVER_COLD else Event.FOUND
+                rank.health.take(event, now_s, for_s=self.slow_start_s)
 
     def _mask(self, holds: Callable[[Rank], bool]) -> BoolArray:
         return np.fromiter(map(holds, self.ranks), np.bool_, len(self.ranks))
@@ -133,10 +172,10 @@ class Fleet:
             self.detach_mirror(rank)
             self.table.close_lane(rank.learned_lane)
             self.table.close_lane(rank.pending_lane)
-        endpoint.ranks = endpoint.ranks[:count] + [
-            Rank(f"{endpoint.name}/{number}", endpoint, number, self.table.open_lane(), self.table.open_lane())
-            for number in range(len(endpoint.ranks), count)
-        ]
+        endpoint.ranks = endpoint.ranks[:count]
+        for number in range(len(endpoint.ranks), count):
+            name, lanes = f"{endpoint.name}/{number}", (self.table.open_lane(), self.table.open_lane())
+            endpoint.ranks.append(Rank(name, endpoint, number, *lanes, endpoint.server, Health(self.clock())))
 
     def _lay_out(self) -> None:
         self.layout += 1
@@ -148,7 +187,13 @@ class Fleet:
         """The load of this router's leases."""
         self.foreign: IntArray = np.zeros_like(self.own)
         """The load that ranks last reported beyond that."""
+        self.penalty: IntArray | None = None
+        """Load that policies see on ranks that have just failed, which would otherwise look idle."""
         self.kv_usage: FloatArray = np.zeros(len(self.ranks))
         self.learned_lanes: IntArray = np.array([rank.learned_lane for rank in self.ranks], np.int64)
         self.pending_lanes: IntArray = np.array([rank.pending_lane for rank in self.ranks], np.int64)
         self.refresh()
+
+
+def _latest(adapters: dict[str, _Value]) -> dict[str, _Value]:
+    return dict(list(adapters.items())[-_MAX_ADAPTERS:])

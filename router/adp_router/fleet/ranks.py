@@ -1,10 +1,13 @@
-"""One endpoint, and one rank."""
+"""One endpoint, one server and one rank."""
 
 from dataclasses import dataclass, field
+from math import inf
 from ssl import SSLContext
 
 from adp_router.cache.mirror import Mirror
 from adp_router.config.schema import EndpointConfig
+from adp_router.fleet.health import STALLED, Health, Outage
+from adp_router.messages.table import RankTable
 
 LOAD_NAMES = ("active_requests", "active_tokens", "queued_prefill_tokens", "context_tokens")
 REQUESTS, TOKENS, QUEUED, CONTEXT = range(len(LOAD_NAMES))
@@ -13,26 +16,32 @@ GONE = -1
 
 
 @dataclass(eq=False)
+class Server:
+    """One engine's HTTP server: an endpoint itself, or one of those behind a sidecar."""
+
+    name: str
+    engine: str
+    version: str | None = None
+    adapters: dict[str, bool] = field(default_factory=dict)
+    """Whether each that it has ever listed is loaded now."""
+
+
+@dataclass(eq=False)
 class Endpoint:
     """One URL, with one or more ranks behind it."""
 
     config: EndpointConfig
+    server: Server
+    """That of its ranks, unless a table names others."""
     incarnation: str = ""
     """Tells a discovered endpoint from an earlier one of the same name and address."""
     ssl: SSLContext | None = None
     """For its https URLs, if the system's certificates will not do."""
-    healthy: bool = False
+    outage: Outage | None = Outage.STARTING
     """By its health checks."""
-    is_frozen: bool = False
-    """It is down, and its checks get no answer at all."""
-    is_ejected: bool = False
-    """It is set aside for failing requests."""
-    joins_late: bool = False
-    """It was not there, or not up, when the router started."""
     ranks: list["Rank"] = field(default_factory=list)
     first_rank: int = 0
     """The engine's own number for this endpoint's rank 0."""
-    version: str | None = None
     block_size: int | None = None
     capacity_tokens: int | None = None
     adapters: dict[str, str] = field(default_factory=dict)
@@ -44,11 +53,26 @@ class Endpoint:
     """When the load that is in use was scraped, by the monotonic clock."""
     offered_token: str | None = None
     """The peer token that a sidecar gives out, which it does only if it has none configured."""
+    table: RankTable | None = None
+    """The last that a sidecar gave. One of the first release gives none."""
+
+    @property
+    def healthy(self) -> bool:
+        return self.outage is None
+
+    @property
+    def is_sidecar(self) -> bool:
+        return self.config.engine == "adp-router"
+
+    @property
+    def has_table(self) -> bool:
+        """If so, the table alone says how many ranks it has and which are down."""
+        return self.table is not None and self.table.servers is not None
 
     @property
     def peer_token(self) -> str | None:
         """What makes a sidecar honour our choice. None for an engine."""
-        return (self.offered_token or self.config.cache.token) if self.config.engine == "adp-router" else None
+        return (self.offered_token or self.config.cache.token) if self.is_sidecar else None
 
     @property
     def name(self) -> str:
@@ -67,12 +91,24 @@ class Rank:
     """Counts from 0 within the endpoint."""
     learned_lane: int
     pending_lane: int
+    server: Server
+    health: Health
     index: int = GONE
     """Its place in the fleet's arrays."""
     mirror: Mirror | None = None
     learned_capacity_tokens: int | None = None
-    reported_down: bool = False
-    is_drained: bool = False
+    placed_s: float = -inf
+    """When it was last given a request."""
+    remote_id: str | None = None
+    """Its id in its sidecar's table."""
+    report: Outage | None = None
+    """What its sidecar or probe says."""
+    outage: Outage | None = Outage.STARTING
+    """By that and by the checks of its replica's endpoints, also while it is drained."""
+
+    @property
+    def is_stalled(self) -> bool:
+        return self.outage in STALLED or self.endpoint.outage in STALLED
 
     @property
     def source(self) -> str:

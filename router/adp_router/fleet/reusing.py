@@ -12,6 +12,7 @@ from adp_policies import IntArray
 from adp_router.cache.keys import Prompt, Scope
 from adp_router.cache.table import NO_LANE, BlockTable
 from adp_router.config.schema import PoolConfig
+from adp_router.fleet.health import Outage
 from adp_router.fleet.ranks import Rank
 from adp_router.reuse.hybrid import CheckpointRule, GroupRemoved, GroupStored, PredictedStates, SparseGroups
 from adp_router.reuse.stores import Stores
@@ -26,6 +27,7 @@ BRANCH, CPU, DISK, LAYERS, MOVED = range(len(REUSE_NAMES))
 """The rows of a prompt's reuse, which has a column for each rank."""
 
 _SEARCHED_TOKENS_PER_S = 10_000_000  # a quarter of the measured speed
+_KEEPS_CACHE = (None, Outage.DRAINED, Outage.REPORTED_DOWN, Outage.SIBLING_DOWN, Outage.SIBLING_FROZEN)
 
 
 class _Fleet(Protocol):
@@ -198,7 +200,7 @@ class Reuse:
     def _drop_what_is_lost(self) -> None:
         """With a rank that has gone down or away, a cache that was emptied, or a kind that was turned off."""
         fleet = self._fleet
-        healthy = {rank for rank in fleet.ranks if rank.endpoint.healthy}
+        healthy = {rank for rank in fleet.ranks if rank.endpoint.healthy and rank.report in _KEEPS_CACHE}
         blending = {rank for rank in fleet.ranks if rank.endpoint.config.blend}
         layered = set(() if fleet.config.layers is None else fleet.ranks)
         fallen = self._healthy - healthy

@@ -1,1 +1,1 @@
-"""What tells on the health of ranks: checks of their endpoints, and the outcomes of their requests."""
+"""What tells on the health of ranks: checks of their endpoints, their failures, and their silence."""

@@ -6,20 +6,25 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from itertools import count
+from urllib.parse import quote
 
 import numpy as np
 
 from adp_router.config.sections import HealthConfig
 from adp_router.engines.base import Engine, Facts
-from adp_router.engines.client import CallError, SilenceError
+from adp_router.engines.client import CallError, ShortageError, SilenceError, as_peer
 from adp_router.fleet.feeds import Feeds
 from adp_router.fleet.fleet import Fleet
+from adp_router.fleet.health import Outage
 from adp_router.fleet.ranks import Endpoint
+from adp_router.peer import legacy, table
 
 _log = logging.getLogger(__name__)
 
 _FIRST_CHECK_INTERVAL_S = 0.25
 _DISCOVERY_WAIT_S = 2.0
+_SLEEP_WAIT_S = 1.0
+_TABLE_INTERVAL_S = 0.1
 _CHECKS_FOR_EACH_LISTING = 5
 
 
@@ -47,6 +52,19 @@ class Monitor:
         self._silences = 0
         """Checks in a row that had no answer at all."""
         self._reports_load = True
+        self._table_is_doubted = asyncio.Event()
+
+    def doubt_table(self) -> None:
+        """A sidecar has refused a request, so its table may have changed."""
+        self._table_is_doubted.set()
+
+    async def watch_table(self) -> None:
+        while True:
+            await self._table_is_doubted.wait()
+            self._table_is_doubted.clear()
+            with suppress(CallError):
+                await self._call_health()
+            await asyncio.sleep(_TABLE_INTERVAL_S)
 
     async def watch_health(self) -> None:
         await self._follow_events()
@@ -69,24 +87,31 @@ class Monitor:
     async def watch_leaving(self, is_in_use: Callable[[], bool]) -> None:
         """An endpoint that was removed still has its requests, and may freeze with them."""
         while is_in_use():
-            await self._ask_health()
-            self._follow_silence()
+            await self.check()
             await asyncio.sleep(self.config.interval)
 
     async def check(self) -> None:
-        endpoint, problem = self.endpoint, await self._ask_health()
-        self._streak = self._streak + 1 if (problem is None) != endpoint.healthy else 0
-        endpoint.joins_late |= problem is not None
-        if endpoint.healthy and self._streak >= self.config.down_after:
+        endpoint, config = self.endpoint, self.config
+        try:
+            outage, problem = await self._find_outage()
+        except ShortageError:
+            return
+        self._streak = self._streak + 1 if (outage is None) != endpoint.healthy else 0
+        self._silences = self._silences + 1 if outage is Outage.FROZEN else 0
+        if outage is Outage.FROZEN and self._silences < config.down_after and not endpoint.healthy:
+            outage = endpoint.outage if self._was_ever_up else Outage.UNREACHABLE  # one slow answer moves no requests
+        if not endpoint.ranks:
+            self._set_outage(outage or Outage.REMOVED)
+        elif outage is None:
+            if not endpoint.healthy and self._streak >= (config.up_after if self._was_ever_up else 1):
+                await self._admit()
+        elif not endpoint.healthy:
+            self._set_outage(outage)
+        elif self._streak >= config.down_after or outage is Outage.ASLEEP:
             _log.warning("Endpoint %s is down: %s.", endpoint.name, problem)
             for rank in endpoint.ranks:
                 self._fleet.forget_learned(rank)
-            endpoint.is_frozen = isinstance(problem, SilenceError)
-            self._set_health(healthy=False)
-        elif not endpoint.healthy and self._streak >= (self.config.up_after if self._was_ever_up else 1):
-            await self._admit()
-        elif not endpoint.healthy:
-            self._follow_silence()
+            self._set_outage(outage)
 
     async def read_load(self) -> None:
         """What the engine counts beyond our own leases is traffic that bypasses this router."""
@@ -112,24 +137,34 @@ class Monitor:
                 fleet.kv_usage[rank.index] = load.kv_usage
         fleet.foreign[rows] = np.maximum(reported - np.maximum(own, fleet.own[rows]), 0)
 
-    async def _ask_health(self) -> CallError | None:
-        problem = None
+    async def _find_outage(self) -> tuple[Outage | None, object]:
+        """With the words for the log."""
         try:
-            await self.engine.check_health()
+            await self._call_health()
+        except ShortageError:
+            raise
         except CallError as error:
-            problem = error
-        self._silences = self._silences + 1 if isinstance(problem, SilenceError) else 0
-        return problem
+            if isinstance(error, SilenceError) or legacy.FROZEN_HEADER in error.headers:
+                return Outage.FROZEN, error
+            return Outage.UNREACHABLE if error.status is None else Outage.UNHEALTHY, error
+        is_asleep = self.endpoint.outage is Outage.ASLEEP
+        with suppress(CallError, TimeoutError):  # a busy engine answers this only between its steps
+            async with asyncio.timeout(_SLEEP_WAIT_S):
+                is_asleep = await self.engine.is_asleep()
+        return Outage.ASLEEP if is_asleep else None, "it is asleep"
 
-    def _follow_silence(self) -> None:
-        is_frozen = self._silences >= (1 if self.endpoint.is_frozen else self.config.down_after)
-        if is_frozen != self.endpoint.is_frozen:
-            self.endpoint.is_frozen = is_frozen
-            self._fleet.refresh()
+    async def _call_health(self) -> None:
+        endpoint = self.endpoint
+        if not (endpoint.is_sidecar and endpoint.ranks):
+            await self.engine.check_health()
+            return
+        headers = {table.HEADER: quote(self._fleet.config.model or ""), **as_peer(endpoint.peer_token)}
+        table.follow(self._fleet, endpoint, table.read(await self.engine.check_health(headers)))
 
     async def _admit(self) -> None:
         self._reports_load = True
-        self._facts, self.endpoint.version = self._facts._replace(version=None), None  # it may be another release now
+        self._facts = self._facts._replace(version=None)  # it may be another release now
+        self.endpoint.server.version = None
         with suppress(TimeoutError):  # only /health has to answer
             async with asyncio.timeout(_DISCOVERY_WAIT_S):
                 await asyncio.gather(self._discover(), self._greet())
@@ -137,15 +172,18 @@ class Monitor:
                     await self.read_load()
         await self._follow_events()
         self._was_ever_up = True
-        self.endpoint.is_frozen = self.endpoint.is_ejected = False
-        self._set_health(healthy=True)
+        self._set_outage(None)
         _log.info("Endpoint %s is up, with %d rank(s).", self.endpoint.name, len(self.endpoint.ranks))
 
     async def _greet(self) -> None:
         token = self.endpoint.peer_token
         await asyncio.gather(self._prepare_probe(self.endpoint), self._list_adapters())
-        if self.endpoint.peer_token != token:  # a sidecar with tenants lists its models only to a peer
+        if (
+            self.endpoint.peer_token != token
+        ):  # a sidecar shows its table, and its models if it has tenants, only to a peer
             await self._list_adapters()
+            with suppress(CallError):
+                await self._call_health()
 
     async def _discover(self) -> None:
         try:
@@ -159,7 +197,7 @@ class Monitor:
         self._facts, endpoint = facts, self.endpoint
         endpoint.block_size = facts.block_size or endpoint.block_size
         endpoint.capacity_tokens, endpoint.pins_responses = facts.capacity_tokens, facts.pins_responses
-        endpoint.version = facts.version
+        endpoint.server.version = facts.version
         if facts.ranks and endpoint.config.ranks is None:
             self._fleet.resize(endpoint, facts.ranks)
         elif facts.ranks and facts.ranks != endpoint.config.ranks:
@@ -169,12 +207,13 @@ class Monitor:
 
     async def _list_adapters(self) -> None:
         with suppress(CallError):
-            self._fleet.add_adapters(self.endpoint, await self.engine.adapters(self.endpoint.peer_token))
+            listed = await self.engine.adapters(self.endpoint.peer_token)
+            self._fleet.add_adapters(self.endpoint, listed, are_all=True)
 
     async def _follow_events(self) -> None:
         await self._feeds.follow(self.endpoint, self.engine.client, self._facts.event_sources)
 
-    def _set_health(self, *, healthy: bool) -> None:
-        self.endpoint.healthy = healthy
-        self._streak = 0
-        self._fleet.refresh()
+    def _set_outage(self, outage: Outage | None) -> None:
+        if outage is not self.endpoint.outage:
+            self.endpoint.outage, self._streak = outage, 0
+            self._fleet.refresh()

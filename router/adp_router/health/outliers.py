@@ -1,111 +1,234 @@
-"""Passive health: sets aside a replica whose requests fail, and eases one that returns back in."""
+"""Outlier detection: sets a rank aside when it fails what its peers serve. No I/O."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import inf
+from typing import NamedTuple
+
+import numpy as np
 
 from adp_router.config.sections import HealthConfig
 from adp_router.fleet.fleet import Fleet
-from adp_router.fleet.ranks import GONE, REQUESTS, Endpoint, Rank
+from adp_router.fleet.health import Event, State
+from adp_router.fleet.ranks import GONE, REQUESTS, Endpoint, Rank, Server
+from adp_router.messages.results import RULES, Blame, Result, Retry
 
 _log = logging.getLogger(__name__)
 
-_MAX_DOUBLINGS = 5
+SILENT = "silent"
+
+_KEPT_BY_A_SUCCESS = 0.9
+_FORGOTTEN_BELOW = 0.05
+_PENALTY = np.array([1, 512, 512, 512])  # the load of one ordinary request
+_PENALTY_S = 1.0
+_LONGEST_PERIOD_S = 20.0  # a trial costs one retry, so a rank that has healed need not wait long
+_REJECTIONS_IN_A_ROW = 2
+_MISSING_S = 10.0
+_MAX_MISSING = 4096
+_ANSWERS = (Blame.CLIENT, Blame.IF_SERVED_ELSEWHERE, Blame.UNLESS_FAILED_ELSEWHERE)
+
+
+class Failure(NamedTuple):
+    rank: Rank
+    result: Result
+    is_open: bool = False
+    """It counts against the rank until the request's end shows whose fault it was."""
 
 
 @dataclass(slots=True)
-class _History:
-    failures: int = 0
-    """In a row, on any of its ranks."""
-    failures_of_rank: dict[int, int] = field(default_factory=dict)
-    ejections: int = 0
-    returns_s: float = 0.0
-    was_usable: bool = False
+class _RankRecord:
+    proven: float = 0.0
+    suspected: float = 0.0
+    failed_s: float = -inf
+    """Of its last failure, unless it has served since."""
+    periods: int = 0
+    """How often it has been set aside."""
 
 
-class Standing:
-    def __init__(self, fleet: Fleet, config: HealthConfig, clock: Callable[[], float]) -> None:
+@dataclass(slots=True)
+class _ServerRecord:
+    served_s: float = -inf
+    has_failed: bool = False
+    rejections: int = 0
+    """In a row."""
+    served_before: int = 0
+    """The pool's count of successes at the first of them."""
+
+
+class OutlierDetector:
+    def __init__(self, fleet: Fleet, config: HealthConfig, on_ejection: Callable[[Endpoint], None]) -> None:
         self.config = config
         self._fleet = fleet
-        self._clock = clock
-        self._histories: dict[Endpoint, _History] = {}
-        self._warming_since_s: dict[Endpoint, float] = {}
-        self._follow_fleet()
-        fleet.watchers.append(self._follow_fleet)
+        self._on_ejection = on_ejection
+        self._ranks: dict[Rank, _RankRecord] = {}
+        """Only those with something against them."""
+        self._servers: defaultdict[Server, _ServerRecord] = defaultdict(_ServerRecord)
+        self._served = 0
+        self.missing: dict[tuple[Server, str, str], float] = {}
+        """Until when a server is taken to lack a model or adapter on a route."""
 
-    def note_success(self, rank: Rank) -> None:
-        history = self._histories.get(rank.endpoint)
-        if history is not None and history.failures_of_rank:
-            history.failures = 0
-            history.failures_of_rank.pop(rank.number, None)
+    def has_failed(self, subject: Rank | Server) -> bool:
+        """Whether its last request failed, whoever was to blame."""
+        if isinstance(subject, Server):
+            return self._servers[subject].has_failed
+        return subject in self._ranks and self._ranks[subject].failed_s > -inf
 
-    def note_failure(self, rank: Rank) -> bool:
-        """True if the rank's replica is ejected for it."""
-        endpoint = rank.endpoint
-        if rank.index == GONE or endpoint.is_ejected:
-            return False
-        history = self._histories[endpoint]
-        history.failures += 1
-        of_rank = history.failures_of_rank[rank.number] = history.failures_of_rank.get(rank.number, 0) + 1
-        if max(history.failures, of_rank) < self.config.eject_after or not self._can_spare(endpoint.replica):
-            return False
-        self._eject(endpoint, history)
-        return True
+    def served(self, rank: Rank, now_s: float) -> None:
+        server = self._servers[rank.server]
+        server.served_s, server.has_failed, server.rejections = now_s, False, 0
+        self._served += 1
+        if (record := self._ranks.get(rank)) is None:
+            return
+        kept = 0.0 if rank.health.state is State.TRIAL else _KEPT_BY_A_SUCCESS
+        record.proven, record.suspected, record.failed_s = record.proven * kept, record.suspected * kept, -inf
+        if rank.health.state is State.TRIAL:
+            self.restore(rank)
+        elif rank.health.state is State.AVOIDED:
+            self._judge(rank, None)
+        if self._fleet.penalty is not None:
+            self._set_penalty()
+
+    def failed(self, rank: Rank, result: Result, *, is_for_adapter: bool) -> Failure:
+        """A rejection counts as a denial where its server has begun to reject all, while others work."""
+        server, now_s = self._servers[rank.server], self._fleet.clock()
+        if result is not Result.REJECTED:
+            server.rejections = 0
+        elif self._rejects_alone(rank.server, server):
+            result = Result.DENIED
+        blame = RULES[result].blame
+        # A server may well lack one adapter, model or route, and serve the rest.
+        is_excused = result is Result.NOT_FOUND and (is_for_adapter or now_s - server.served_s < _MISSING_S)
+        if blame in (Blame.NOBODY, Blame.CLIENT) or is_excused or rank.index == GONE:
+            return Failure(rank, result)
+        record = self._ranks.setdefault(rank, _RankRecord())
+        server.has_failed, record.failed_s = True, now_s
+        record.proven += blame is Blame.RANK
+        record.suspected += blame is not Blame.RANK
+        self._judge(rank, result)
+        return Failure(rank, result, is_open=blame in _ANSWERS)
+
+    def convict(self, failures: Sequence[Failure], route: str, name: str) -> None:
+        """Another attempt has served the request, which asked for the model or adapter `name`."""
+        for failure in failures:
+            self._close(failure, is_proven=True)
+            if failure.result is Result.NOT_FOUND and len(self.missing) < _MAX_MISSING:
+                self.missing[failure.rank.server, route, name] = self._fleet.clock() + _MISSING_S
+
+    def weigh(self, failures: Sequence[Failure], *, lacked_budget: bool) -> None:
+        """No attempt has served the request. If several ranks failed it, the fault is taken to be its own."""
+        fails_anywhere = len({failure.rank for failure in failures if RULES[failure.result].blame in _ANSWERS}) > 1
+        for failure in failures:
+            if fails_anywhere:
+                self._close(failure, is_proven=False)
+            elif RULES[failure.result].blame is Blame.UNLESS_FAILED_ELSEWHERE and not lacked_budget:
+                self._close(failure, is_proven=True)
+
+    def set_aside(self, ranks: Sequence[Rank], reason: str, *, is_proven: bool) -> None:
+        """Eject ranks of one endpoint. Beyond the cap, or with no proof, they are only avoided."""
+        fleet, config, now_s = self._fleet, self.config, self._fleet.clock()
+        up = [rank for rank in fleet.ranks if rank.health.is_up]
+        well = [rank for rank in up if not rank.health.is_set_aside and rank not in ranks]
+        if not well or (not is_proven and 2 * len(well) < len(up)):
+            return
+        event = Event.EJECT if is_proven and self._is_within_cap(ranks) else Event.AVOID
+        records = [self._ranks.setdefault(rank, _RankRecord()) for rank in ranks]
+        periods = min(max(record.periods for record in records), 8)
+        period_s = min(config.eject_for * 2**periods, max(config.eject_for, _LONGEST_PERIOD_S))
+        changed = [rank.id for rank in ranks if rank.health.take(event, now_s, reason, period_s)]
+        if not changed:
+            return
+        if event is Event.EJECT:
+            self._on_ejection(ranks[0].endpoint)
+            for record in records:
+                record.periods += 1
+        verb = "Ejected" if event is Event.EJECT else "Avoiding"
+        level = logging.WARNING if is_proven else logging.DEBUG
+        _log.log(level, "%s for %g s (%s): %s.", verb, period_s, reason, ", ".join(changed))
+        fleet.refresh_health()
+
+    def restore(self, rank: Rank) -> None:
+        """Its endpoint's ranks on trial return with it. They keep their record, so one failure is enough then."""
+        fleet = self._fleet
+        for other in rank.endpoint.ranks:
+            if other is rank or other.health.state is State.TRIAL:
+                other.health.take(Event.CLEAR, fleet.clock(), for_s=fleet.slow_start_s)
+        _log.info("Rank %s serves again.", rank.id)
+        fleet.refresh_health()
 
     def tick(self) -> None:
-        now_s = self._clock()
-        for endpoint in self._fleet.endpoints:
-            if endpoint.is_ejected and now_s >= self._histories[endpoint].returns_s:
-                _log.info("Endpoint %s is tried again.", endpoint.name)
-                endpoint.is_ejected = False
-                self._fleet.refresh()
-        for endpoint, since_s in list(self._warming_since_s.items()):
-            if now_s - since_s >= self.config.slow_start:
-                del self._warming_since_s[endpoint]
+        fleet, now_s = self._fleet, self._fleet.clock()
+        if [rank for rank in fleet.ranks if now_s >= rank.health.until_s and rank.health.take(Event.EXPIRE, now_s)]:
+            fleet.refresh_health()
+        self._ranks = {rank: record for rank, record in self._ranks.items() if _is_worth_keeping(rank, record)}
+        for server in self._servers.keys() - fleet.servers.keys():
+            del self._servers[server]
+        self.missing = {key: until_s for key, until_s in self.missing.items() if until_s > now_s}
+        self._set_penalty()
 
-    def full_while_warming(self) -> list[Endpoint]:
-        """The endpoints in slow start whose ranks carry their growing part of the others' mean load."""
-        if not self._warming_since_s or not self.config.slow_start:
-            return []
-        fleet, now_s = self._fleet, self._clock()
-        active = (fleet.own[:, REQUESTS] + fleet.foreign[:, REQUESTS]).tolist()
-        warm = [
-            active[rank.index]
-            for rank in fleet.ranks
-            if fleet.available[rank.index] and rank.endpoint not in self._warming_since_s
-        ]
-        full = []
-        for endpoint, since_s in self._warming_since_s.items() if warm else ():
-            ramp = (now_s - since_s) / self.config.slow_start
-            most = max(ramp * sum(warm) / len(warm), 1) * len(endpoint.ranks)
-            if ramp < 1 and sum(active[rank.index] for rank in endpoint.ranks) >= most:
-                full.append(endpoint)
-        return full
+    def _rejects_alone(self, server: Server, record: _ServerRecord) -> bool:
+        if not record.rejections:
+            record.served_before = self._served
+        record.rejections += 1
+        if record.rejections < _REJECTIONS_IN_A_ROW:
+            return False
+        fleet = self._fleet
+        others = (rank for rank in fleet.ranks if rank.server is not server)
+        return self._served > record.served_before or any(fleet.own[rank.index, REQUESTS] for rank in others)
 
-    def _can_spare(self, replica: str) -> bool:
+    def _close(self, failure: Failure, *, is_proven: bool) -> None:
+        if failure.is_open and (record := self._ranks.get(failure.rank)) and failure.rank.index != GONE:
+            record.suspected = max(record.suspected - 1, 0)
+            record.proven += is_proven
+            self._judge(failure.rank, failure.result if is_proven else None)
+
+    def _judge(self, rank: Rank, result: Result | None) -> None:
+        """`result` is the failure that has just counted against it. Without one, it can only be cleared."""
+        fleet = self._fleet
+        group = [other for other in rank.endpoint.ranks if other.health.is_up]
+        if result is not None and RULES[result].retry is Retry.OTHER_SERVER:
+            group = [other for other in group if other.server is rank.server]
+        elif not all(self._score(other) > 1 / 2 for other in group):
+            group = [rank]
+        peers = (self._score(other) for other in fleet.ranks if other not in group and fleet.available[other.index])
+        limit = self.config.eject_after + 2 * int(min(peers, default=0))
+        proven = sum(self._ranks[other].proven for other in group if other in self._ranks)
+        if sum(map(self._score, group)) >= limit:
+            if result is not None:
+                self.set_aside(group, result, is_proven=proven >= limit)
+        elif avoided := [other for other in rank.endpoint.ranks if self._is_avoided_for_little(other, limit)]:
+            for other in avoided:
+                other.health.take(Event.CLEAR, fleet.clock())
+            fleet.refresh_health()
+        self._set_penalty()
+
+    def _is_avoided_for_little(self, rank: Rank, limit: int) -> bool:
+        return rank.health.state is State.AVOIDED and rank.health.reason != SILENT and self._score(rank) < limit
+
+    def _score(self, rank: Rank) -> float:
+        record = self._ranks.get(rank)
+        return 0.0 if record is None else record.proven + record.suspected
+
+    def _is_within_cap(self, ranks: Sequence[Rank]) -> bool:
+        """One replica's ranks always are, unless the cap is 0."""
         fleet, share = self._fleet, self.config.max_ejected
-        replicas = {endpoint.replica for endpoint in fleet.endpoints}
-        ejected = {endpoint.replica for endpoint in fleet.endpoints if endpoint.is_ejected and endpoint.healthy}
-        working = {rank.endpoint.replica for rank in fleet.ranks if fleet.available[rank.index]}
-        most = max(int(share * len(replicas)), 1) if share else 0
-        return len(ejected | {replica}) <= most and bool(working - ejected - {replica})
+        ejected = {*ranks, *(rank for rank in fleet.ranks if rank.health.state is State.EJECTED)}
+        replicas = {rank.endpoint.replica for rank in ejected}
+        return share > 0 and (len(replicas) == 1 or len(ejected) <= share * len(fleet.ranks))
 
-    def _eject(self, endpoint: Endpoint, history: _History) -> None:
-        now_s, base_s = self._clock(), self.config.eject_for
-        if now_s - history.returns_s > base_s * 2**_MAX_DOUBLINGS:
-            history.ejections = 0
-        period_s = base_s * 2 ** min(history.ejections, _MAX_DOUBLINGS)
-        self._histories[endpoint] = _History(ejections=history.ejections + 1, returns_s=now_s + period_s)
-        endpoint.is_ejected = endpoint.joins_late = True
-        _log.warning("Endpoint %s fails its requests, so its replica is set aside for %g s.", endpoint.name, period_s)
-        self._fleet.refresh()
+    def _set_penalty(self) -> None:
+        fleet, since_s = self._fleet, self._fleet.clock() - _PENALTY_S
+        counts = np.zeros(len(fleet.ranks), np.int64)
+        for rank, record in self._ranks.items():
+            if record.failed_s > since_s and rank.index != GONE and rank.health.state is not State.TRIAL:
+                counts[rank.index] = round(record.proven + record.suspected)
+        fleet.penalty = np.outer(counts, _PENALTY) if counts.any() else None
 
-    def _follow_fleet(self) -> None:
-        self._histories = {endpoint: self._histories.get(endpoint) or _History() for endpoint in self._fleet.endpoints}
-        for endpoint, history in self._histories.items():
-            is_usable = endpoint.healthy and not endpoint.is_ejected
-            if is_usable and not history.was_usable and endpoint.joins_late:
-                self._warming_since_s[endpoint] = self._clock()
-                history.failures, history.failures_of_rank = 0, {}
-            history.was_usable = is_usable
-        self._warming_since_s = {key: at_s for key, at_s in self._warming_since_s.items() if key.ranks}
+
+def _is_worth_keeping(rank: Rank, record: _RankRecord) -> bool:
+    """A rank that comes back from being down or drained starts afresh."""
+    if rank.index == GONE or not rank.health.is_up:
+        return False
+    is_clean = record.failed_s == -inf and record.proven + record.suspected < _FORGOTTEN_BELOW
+    return not is_clean or rank.health.state is not State.SERVING

@@ -14,8 +14,9 @@ from adp_router.lmcache.bodies import ChunkSize, Registration, decode_small
 from adp_router.lmcache.fingerprints import Fingerprints
 from adp_router.lmcache.placements import MAX_INSTANCES, Placements
 from adp_router.messages.errors import RefusedError
+from adp_router.proxy.http import read_body
 from adp_router.proxy.replies import json_reply
-from adp_router.request.bodies import Buffers, Room, read_body
+from adp_router.request.buffers import BodyReservation, Buffers
 from adp_router.reuse.bodies import MalformedError, decode
 from adp_router.reuse.chunks import ChunkDirectory
 
@@ -52,8 +53,7 @@ class LmcacheListener:
         self._instances: dict[str, _Instance] = {}
         self._in_order = asyncio.Lock()
         self._requests = 0
-        self._buffers = Buffers()
-        self._buffers.max_bytes = _MAX_HELD_BYTES
+        self._buffers = Buffers(_MAX_HELD_BYTES)
         fingerprints = Fingerprints(directory)
         self._routes: dict[str, dict[str, _Call]] = {
             "/healthz": {"GET": self._healthz},
@@ -68,11 +68,11 @@ class LmcacheListener:
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         """Errors have the shape that LMCache's coordinator gives them."""
         self._requests += 1
-        room = Room(self._buffers)
+        reservation = BodyReservation(self._buffers)
         try:
             if self._requests > _MAX_REQUESTS:
                 raise RefusedError(503, "overloaded", "Too many requests are under way.")
-            return await self._answer(request, room)
+            return await self._answer(request, reservation)
         except MalformedError as error:
             return json_reply({"detail": [{"type": "value_error", "loc": ["body"], "msg": str(error)}]}, 422)
         except RefusedError as error:
@@ -82,7 +82,7 @@ class LmcacheListener:
             return reply
         finally:
             self._requests -= 1
-            room.release()
+            reservation.release()
 
     async def run(self) -> None:
         while True:
@@ -97,10 +97,10 @@ class LmcacheListener:
         while self._directory.compact():  # noqa: ASYNC110 - each call does a part of the work
             await asyncio.sleep(0)
 
-    async def _answer(self, request: web.BaseRequest, room: Room) -> web.StreamResponse:
+    async def _answer(self, request: web.BaseRequest, reservation: BodyReservation) -> web.StreamResponse:
         if calls := self._routes.get(request.path):
             _check_method(request, list(calls))
-            body = await read_body(request, MAX_BODY_BYTES, _BODY_TIMEOUT_S, room)
+            body = await read_body(request, MAX_BODY_BYTES, _BODY_TIMEOUT_S, reservation)
             return json_reply(await calls[request.method](body))
         path = _INSTANCE_PATH.fullmatch(request.path)
         if path is None:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from adp_router.messages.table import RankTable
+
 
 class Model(Struct):
     """What a model's name in a request stands for."""
@@ -22,10 +24,9 @@ class Listing(NamedTuple):
     adapters: Mapping[str, str]
     """Each with its base model, if that is known."""
     is_ready: bool
-    frozen_urls: frozenset[str]
-    """Those of replicas that have stopped answering, including removed ones that still have requests."""
     is_frozen: bool
-    """Some have, and no other replica is left that could be working on a request."""
+    """Every rank that could have a request has stopped answering."""
+    table: RankTable
 
 
 class Catalog(NamedTuple):

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple, Protocol
 
 from adp_router.config.tenants import Allowance
 from adp_router.messages.catalog import Catalog
-from adp_router.messages.placement import Outcome, Placement, PlacementRequest
+from adp_router.messages.placement import Placement, PlacementRequest
 from adp_router.messages.record import RequestRecord
+from adp_router.messages.results import Outcome
 from adp_router.prompts.apis import Api
 
 
@@ -19,15 +20,18 @@ class Vitals(NamedTuple):
 
 
 class SchedulerLink(Protocol):
-    """All that a request handler may ask of the scheduler. Whatever is awaited may raise `RefusedError`."""
+    """All that a request handler may ask of the scheduler. Whatever is awaited may raise `RefusedError`.
+
+    A request keeps one `key` from its first call until `finish`.
+    """
 
     catalog: Catalog
 
     async def admit(self, key: int, tenant: str, allowance: Allowance) -> None:
-        """Count a request against its tenant's limits, until `finish` with the same key."""
+        """Count a request against its tenant's limits, until `finish`."""
 
-    async def place(self, key: int, ask: PlacementRequest) -> Placement:
-        """Begin an attempt. However this ends, `settle` must follow with the same key."""
+    async def place(self, key: int, request: PlacementRequest) -> Placement:
+        """Begin an attempt. However this ends, `settle` must follow."""
 
     def first_token(self, key: int) -> None: ...
 
@@ -35,6 +39,9 @@ class SchedulerLink(Protocol):
 
     def finish(self, key: int, record: RequestRecord) -> None:
         """The request is over, after any number of attempts."""
+
+    async def review(self, flowing: Sequence[int], movable: Sequence[int]) -> list[int]:
+        """Tell which replies have flowed lately. Gives those of `movable` that should leave their ranks."""
 
     def report(self, vitals: Vitals) -> None: ...
 

@@ -4,14 +4,16 @@ from msgspec import Struct
 
 from adp_router.cache.keys import Prompt
 from adp_router.config.tls import EndpointTls
-from adp_router.messages.results import Usage
 
 
 class FrontChoice(Struct):
     """What a front router has decided, and tells its sidecar."""
 
     router: str
-    rank: int
+    position: int
+    """Of the rank, among those that the sidecar's probe answers for."""
+    rank_id: str | None
+    """The sidecar's own id of the rank. None from a front that has no table of its ranks."""
     ticket: int
     matched_tokens: int
     max_hold_s: float
@@ -21,7 +23,9 @@ class PlacementRequest(Struct):
     pool: str
     prompt: Prompt
     request_id: str = ""
+    route: str = ""
     streams: bool = False
+    max_output_tokens: int | None = None
     tenant: str | None = None
     priority: int = 0
     share: float = 1.0
@@ -31,14 +35,8 @@ class PlacementRequest(Struct):
     """A rank's id, or its number in the pool."""
     strict: bool = False
     conversation: int | None = None
-    is_response: bool = False
-    """It is for /v1/responses."""
     previous_response: str | None = None
     choice: FrontChoice | None = None
-    tried: tuple[str, ...] = ()
-    """The ranks of earlier attempts."""
-    retry: str | None = None
-    """What went wrong in the last of them: connect, reset, timeout, overloaded, error or response_elsewhere."""
 
 
 class Address(Struct, frozen=True, cache_hash=True):
@@ -47,26 +45,29 @@ class Address(Struct, frozen=True, cache_hash=True):
     url: str
     api_key: str | None
     tls: EndpointTls | None
+    is_sidecar: bool
+    peer_token: str | None
+    """Set for a sidecar that honours our choice."""
 
 
-class Placement(Struct):
+class RankLease(Struct):
+    """Leave to send a request to one rank."""
+
     rank_id: str
     address: Address
     pin: int | None
     """The number by which the endpoint knows the rank, if it has several or is a sidecar."""
+    remote_id: str | None
+    """The id by which a sidecar's table names the rank."""
     matched_tokens: int
-    fallback: str | None
-    is_sidecar: bool
-    peer_token: str | None
-    """Set for a sidecar that honours our choice."""
     ticket: int
+    held_s: float
     max_hold_s: float
+    """What is left of the policy's `max_hold`."""
 
 
-class Outcome(Struct):
-    """How an attempt ended. With nothing set it says nothing of the rank, as when the client left or was wrong."""
+class Placement(Struct):
+    """Where one attempt goes. The reply comes from the rank of the last lease. No lease means no retry."""
 
-    usage: Usage | None = None
-    """Set if the rank served the request."""
-    response_id: str | None = None
-    is_fault: bool = False
+    leases: list[RankLease]
+    fallback: str | None

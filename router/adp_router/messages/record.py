@@ -4,6 +4,8 @@ import time
 
 from msgspec import Struct
 
+from adp_router.messages.placement import Placement
+
 CLIENT_LEFT = 499
 
 
@@ -25,11 +27,16 @@ class RequestRecord(Struct):
     fallback: str | None = None
     attempts: int = 0
     stale_connections: int = 0
-    erred_ranks: tuple[str, ...] = ()
-    """Those that answered 500."""
     placement_s: float | None = None
     ttft_s: float | None = None
     duration_s: float = 0.0
+
+    def placed(self, placement: Placement, after_s: float) -> None:
+        lease = placement.leases[-1]
+        self.rank, self.matched_tokens = lease.rank_id, lease.matched_tokens
+        self.fallback = self.fallback or placement.fallback
+        if self.placement_s is None:
+            self.placement_s = after_s
 
     def line(self, why: str | None, held_s: float | None) -> dict[str, object]:
         """The arguments are what only the scheduler knows of the last attempt."""

@@ -120,7 +120,7 @@ class Decisions:
         return list(islice(reversed(self._kept.values()), count))
 
     def placed(
-        self, fleet: Fleet, feeds: Feeds, job: Job, ask: PlacementRequest, matched_tokens: int, why: str | None
+        self, fleet: Fleet, feeds: Feeds, job: Job, request: PlacementRequest, matched_tokens: int, why: str | None
     ) -> None:
         lease, now_s = job.lease, time.monotonic()
         assert lease is not None
@@ -138,10 +138,12 @@ class Decisions:
         report = job.report
         probe_age_s = None if report is None or job.front is not None else lease.placed_s - job.probed_s
         blind, shortlist = (None, None) if report is None else (report.blind, job.shortlist)
-        attempt = Attempt(verdict, why, inputs, now_s, blind, shortlist, probe_age_s, ask.retry)
-        decision = self._kept.get(ask.request_id)
+        attempt = Attempt(verdict, why, inputs, now_s, blind, shortlist, probe_age_s, job.retry)
+        decision = self._kept.get(request.request_id)
         if decision is None:
-            decision = self._kept[ask.request_id] = Decision(ask.request_id, fleet.name, ask.tenant, time.time(), [])
+            decision = self._kept[request.request_id] = Decision(
+                request.request_id, fleet.name, request.tenant, time.time(), []
+            )
             size += _DECISION_BYTES
         decision.attempts.append(attempt)
         decision.rank, decision.fallback, decision.record = lease.rank.id, job.fallback, None

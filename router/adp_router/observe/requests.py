@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import count
 from typing import NamedTuple
 
@@ -18,10 +19,9 @@ from adp_router.observe.recording import Recorder
 from adp_router.telemetry.lag import watch_lag
 from adp_router.telemetry.logs import LineWriter
 from adp_router.telemetry.metrics import Metrics
+from adp_router.telemetry.tasks import Tasks
 
 _STEPS_BETWEEN_PRUNINGS = 300
-_MAX_RUNNING = 200_000
-_UNPLACED = None, None
 
 
 class WorkerMemory(NamedTuple):
@@ -39,11 +39,10 @@ class RequestTelemetry:
         self.history = History()
         self.workers: dict[int, WorkerMemory] = {}
         self._recorder = recorder
-        self._running: dict[str, tuple[str | None, float]] = {}
-        """For the log line: why each request went where it did, and its hold. It may well outlive its decision."""
 
-    async def run(self, pools: Callable[[], Sequence[Dispatcher]]) -> None:
-        await asyncio.gather(watch_lag(self.metrics.loop_lag("owner").observe), self._keep_books(pools))
+    def start(self, tasks: Tasks, pools: Callable[[], Sequence[Dispatcher]]) -> None:
+        tasks.keep(partial(watch_lag, self.metrics.loop_lag("owner").observe))
+        tasks.keep(partial(self._keep_books, pools))
 
     def worker_reported(self, number: int, lag_s: float, token_cache_bytes: int, buffered_bytes: int) -> None:
         self.metrics.loop_lag(f"worker-{number}").observe(lag_s)
@@ -62,22 +61,23 @@ class RequestTelemetry:
             rank={rank for fleet in fleets for rank in fleet.ids},
         )
 
-    def placed(self, fleet: Fleet, feeds: Feeds, job: Job, ask: PlacementRequest, matched_tokens: int) -> None:
+    def placed(
+        self, fleet: Fleet, feeds: Feeds, job: Job, request: PlacementRequest, matched_tokens: int
+    ) -> str | None:
+        """Gives why the job goes to its rank, for the log line."""
         assert job.lease is not None
         metrics, name, rank = self.metrics, fleet.name, job.lease.rank.id
         metrics.prompt_tokens(name, rank).inc(job.prompt.length)
         metrics.matched_tokens(name, rank).inc(matched_tokens)
-        if ask.retry is not None:
-            metrics.retries(name, ask.retry).inc()
+        if job.retry is not None:
+            metrics.retries(name, job.retry).inc()
         why, held_s = reason_for(job.lease.verdict, job), job.lease.verdict.held_s
         if job.ticket and job.held_for is None:  # one that waited may have been probed again
             metrics.probe(name).observe(job.probed_s - job.arrived_s)
         metrics.hold(name).observe(held_s)
         metrics.placements(name, why).inc()
-        self.decisions.placed(fleet, feeds, job, ask, matched_tokens, why)
-        if len(self._running) >= _MAX_RUNNING:  # only requests that were never finished can come to so many
-            self._running.clear()
-        self._running[ask.request_id] = why, held_s
+        self.decisions.placed(fleet, feeds, job, request, matched_tokens, why)
+        return why
 
     def served(self, fleet: Fleet, job: Job, usage: Usage) -> None:
         assert job.lease is not None
@@ -93,7 +93,7 @@ class RequestTelemetry:
         if self._recorder is not None:
             self._recorder.record(job, usage)
 
-    def finished(self, record: RequestRecord) -> None:
+    def finished(self, record: RequestRecord, why: str | None, held_s: float | None) -> None:
         metrics, pool, tally = self.metrics, record.pool, self.history.tally
         metrics.requests(pool, record.rank, record.status, record.ended_by).inc()
         if record.fallback is not None:
@@ -112,7 +112,6 @@ class RequestTelemetry:
         tally.requests += 1
         tally.failures += record.status >= 500 or record.ended_by in ("upstream", "timeout")
         self.decisions.finished(record)
-        why, held_s = self._running.pop(record.id, _UNPLACED)
         if self.request_log is not None and self.logs_requests:
             self.request_log.write(record.line(why, held_s))
 

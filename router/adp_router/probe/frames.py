@@ -12,6 +12,7 @@ from adp_router.cache.kernels import Keys
 from adp_router.cache.keys import Prompt, Scope, Tokens
 from adp_router.config.schema import MAX_RANKS
 from adp_router.fleet.reusing import REUSE_NAMES
+from adp_router.messages.table import RankTable
 
 ROUTE = "/v1/probe/stream"
 PROTOCOL = "adp-probe/1"
@@ -54,6 +55,7 @@ class Hello(msgspec.Struct):
     peer_token: PeerToken | None = None
     lockstep: bool = False
     """All its ranks step together."""
+    table: RankTable | None = None
 
 
 class _Scope(msgspec.Struct):

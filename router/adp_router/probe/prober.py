@@ -12,6 +12,7 @@ from adp_policies import BoolArray, IntArray
 from adp_router.cache.keys import Prompt, Scope
 from adp_router.engines.client import Client
 from adp_router.fleet.fleet import Fleet
+from adp_router.fleet.health import Outage
 from adp_router.fleet.matching import ProbeReport
 from adp_router.fleet.ranks import GONE, Endpoint, Rank
 from adp_router.probe import frames
@@ -245,14 +246,16 @@ class Prober:
         """A late answer is no sign of recovery. But a probe that stays dead must not keep its rank out."""
         now_s, earlier, self._heard_down_s = self._clock(), self._heard_down_s, {}
         for rank, flag in zip(self._fleet.ranks, flags, strict=True):
+            if rank.endpoint.has_table:
+                continue
             if flag & frames.DOWN:
                 self._heard_down_s[rank] = now_s
             elif not flag & frames.ANSWERED and rank in earlier and now_s - earlier[rank] < _DOWN_FOR_S:
                 self._heard_down_s[rank] = earlier[rank]
         if changed := earlier.keys() ^ self._heard_down_s.keys():
             for rank in changed:
-                rank.reported_down = rank in self._heard_down_s
-            self._fleet.refresh()
+                rank.report = Outage.REPORTED_DOWN if rank in self._heard_down_s else None
+            self._fleet.refresh_health()
 
     def _count_failure(self, round_: Round, target: Target, reason: str, queries: int) -> None:
         if not round_.is_refresh:
@@ -296,10 +299,11 @@ class Prober:
     def _follow_fleet(self) -> None:
         self._follow_endpoints()
         ranks = self._fleet.ranks
-        self._heard_down_s = {rank: at_s for rank, at_s in self._heard_down_s.items() if rank.index != GONE}
+        heard = ((rank, at_s) for rank, at_s in self._heard_down_s.items() if rank.index != GONE)
+        self._heard_down_s = {rank: at_s for rank, at_s in heard if rank.report and not rank.endpoint.has_table}
         self._healthy = [target for target in self.targets if any(one.healthy for one in target.endpoints)]
         self._probed = np.array([rank.endpoint.config.source == "probe" for rank in ranks], np.bool_)
-        self._direct = np.array([rank.endpoint.config.engine != "adp-router" for rank in ranks], np.bool_)
+        self._direct = np.array([not rank.endpoint.is_sidecar for rank in ranks], np.bool_)
         self._some_are_direct = bool(self._direct.any())
         spans: dict[object, tuple[int, int]] = {}
         seats, before = np.zeros((len(ranks), 3), np.int64), 0

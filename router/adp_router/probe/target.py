@@ -12,6 +12,7 @@ from adp_policies import IntArray
 from adp_router.engines.client import CallError, Client
 from adp_router.fleet.fleet import Fleet
 from adp_router.fleet.ranks import Endpoint
+from adp_router.peer import legacy, table
 from adp_router.probe import frames, json_form
 from adp_router.probe.rounds import Round
 from adp_router.probe.stream_client import Stream
@@ -58,6 +59,7 @@ class Target:
         self._unanswered = 0
         self._silent_since_s = 0.0
         self._last_problem: str | None = None
+        self._count = legacy.RankCount()
 
     @property
     def hello(self) -> frames.Hello | None:
@@ -130,13 +132,16 @@ class Target:
                 await asyncio.wait_for(self.stream.closed.wait(), _CONNECT_TIMEOUT_S)
 
     def _offers_token_by_json(self, endpoint: Endpoint) -> bool:
-        return endpoint.config.engine == "adp-router" and self.hello is None
+        return endpoint.is_sidecar and self.hello is None
 
     def _greet(self, hello: frames.Hello) -> None:
         if self._is_closed:
             return
         self._unanswered = 0
         self.is_lockstep = hello.lockstep
+        first = self.endpoints[0]
+        if first.is_sidecar and len(self.endpoints) == 1:
+            table.follow(self._fleet, first, hello.table)
         self._follow_count(hello.ranks)
         for endpoint in self.endpoints:
             endpoint.block_size = hello.block_size or endpoint.block_size
@@ -163,13 +168,14 @@ class Target:
             for endpoint in self.endpoints:
                 if self._offers_token_by_json(endpoint):
                     endpoint.offered_token = json_form.read_peer_token(answer)
-            if len(rows) > len(self.endpoints[0].ranks) * frames.ROW_BYTES:
-                self._follow_count(len(rows) // frames.ROW_BYTES)
+            first, answered = self.endpoints[0], len(rows) // frames.ROW_BYTES
+            known = len(first.ranks)  # any other probe may leave out ranks that are there
+            self._follow_count(self._count.follow(known, answered) if first.is_sidecar else max(known, answered))
             self._take_rows(ticket, 1, rows)
 
     def _follow_count(self, count: int) -> None:
         endpoint = self.endpoints[0]
-        if endpoint not in self._fleet.endpoints:
+        if not endpoint.ranks or endpoint.has_table:
             return
         if len(self.endpoints) == 1 and endpoint.config.ranks is None and endpoint.config.can_be_pinned:
             self._fleet.resize(endpoint, count)

@@ -1,204 +1,176 @@
-"""Takes one request to a rank, and to another for as long as the client has seen nothing."""
+"""The proxy's `Transport`: takes one request from aiohttp to its ranks, and a reply back."""
 
 from collections.abc import Callable
-from itertools import count
 
 from aiohttp import web
 
 from adp_router.messages.errors import RefusedError
-from adp_router.messages.link import SchedulerLink
-from adp_router.messages.placement import Outcome, Placement, PlacementRequest
-from adp_router.messages.record import RequestRecord
+from adp_router.messages.placement import Placement, RankLease
+from adp_router.messages.results import Outcome, Result, result_of_failure, says_more
+from adp_router.peer import headers as peer
 from adp_router.prompts.apis import Api
+from adp_router.proxy.client_stream import ClientStream
 from adp_router.proxy.exchange import Exchange, Plan
+from adp_router.proxy.http import read_body
 from adp_router.proxy.relay import Relay
-from adp_router.proxy.replies import Relayed
 from adp_router.proxy.upstream import Upstream
-from adp_router.request.bodies import Room
-from adp_router.request.headers import BARRED, REQUEST_ID, for_sidecar
-from adp_router.request.intake import Order
+from adp_router.request.buffers import BodyReservation
+from adp_router.request.context import RequestContext
+from adp_router.request.headers import REQUEST_ID
 from adp_router.request.rewriting import STREAM_FORMS
 from adp_router.request.usage import response_id
+from adp_router.telemetry.shortage import is_shortage
 
-KEYS = count()
-"""Name requests and attempts to the scheduler."""
-
-_REASON_OF_STATUS = {
-    404: "response_elsewhere",
-    429: "overloaded",
-    500: "error",
-    502: "error",
-    503: "error",
-    504: "error",
+_STALE_WITHIN_S = 0.25  # a connection that closes later than this after a request was not closed for being idle
+_OF_ENDING = {"timeout": Result.TIMEOUT, "recall": Result.RECALLED}
+_TIMED_OUT = 504, "upstream_timeout", "The engine did not answer in time."
+_OWN_ERRORS = {
+    Result.UNREACHABLE: (502, "upstream_unreachable", "No engine that could serve the request can be reached."),
+    Result.SHORTAGE: (503, "router_overloaded", "The router cannot open another connection. Try again soon."),
+    Result.TIMEOUT: _TIMED_OUT,
+    Result.RECALLED: _TIMED_OUT,
 }
-_WITH_404 = frozenset(_REASON_OF_STATUS)
-_RETRIED = _WITH_404 - {404}
-_NO_OUTCOME = Outcome()
-_FAULT = Outcome(is_fault=True)
 
 
 class Delivery:
-    __slots__ = ("_clock", "_exchange", "_key", "_order", "_record", "_relay", "_request", "_room", "_scheduler")
+    __slots__ = ("_clock", "_context", "_exchange", "_relay", "_result", "client")
 
     def __init__(
-        self,
-        request: web.BaseRequest,
-        order: Order,
-        record: RequestRecord,
-        room: Room,
-        scheduler: SchedulerLink,
-        relay: Relay,
-        clock: Callable[[], float],
+        self, request: web.BaseRequest, context: RequestContext, relay: Relay, clock: Callable[[], float]
     ) -> None:
-        self._request = request
-        self._order = order
-        self._record = record
-        self._room = room
-        self._scheduler = scheduler
+        self.client = ClientStream(request, context.drop_body)
+        self._context = context
         self._relay = relay
         self._clock = clock
+        self._result = Result.UNREACHABLE
+        """With `_exchange`, of the attempt that has most to tell the client."""
         self._exchange: Exchange | None = None
 
-    async def run(self, since_s: float, attempts: int) -> Relayed:
-        """Raises `RefusedError` if the client has been sent nothing."""
-        ask, record = self._order.ask, self._record
-        if ask.choice is not None:
-            attempts = 1  # the front retries, though it cannot search this sidecar for a stored response
-        failed: Exchange | None = None
-        while True:
-            try:
-                exchange, reason = await self._attempt(ask, since_s, may_retry=attempts > 1)
-            except RefusedError:
-                if not ask.tried:
-                    raise
-                return self._conclude(failed)
-            if reason is None:
-                return self._conclude(exchange)
-            if exchange is not None and (failed is None or reason != "response_elsewhere"):
-                failed = exchange  # a server that does not store the response says less than one that failed
-            attempts -= reason not in ("connect", "response_elsewhere")
-            is_for_front = ask.choice is not None and ask.previous_response is None
-            if not attempts or is_for_front or (self._order.api is None and reason != "connect"):
-                return self._conclude(failed)
-            ask.tried, ask.retry = (*ask.tried, record.rank), reason
+    async def receive(self) -> bytes:
+        context, relay, tenant = self._context, self._relay, self._context.tenant
+        of_tenant = () if tenant is None else (tenant.name, tenant.allowance.share, context.lose_body)
+        context.reservation = BodyReservation(relay.buffers, *of_tenant)
+        return await read_body(self.client.request, relay.max_body, relay.timeouts.client, context.reservation)
 
-    async def _attempt(
-        self, ask: PlacementRequest, since_s: float, *, may_retry: bool
-    ) -> tuple[Exchange | None, str | None]:
-        """Also gives the reason, if it failed and the client has seen nothing."""
-        record, outcome, reason = self._record, _NO_OUTCOME, None
-        self._key = next(KEYS)
-        try:
-            grant = await self._scheduler.place(self._key, ask)
-            record.rank, record.matched_tokens = grant.rank_id, grant.matched_tokens
-            record.fallback = record.fallback or grant.fallback
-            if record.placement_s is None:
-                record.placement_s = self._clock() - since_s
-            held = _RETRIED if may_retry and self._order.api is not None else frozenset()
-            if ask.previous_response is not None:
-                held = _WITH_404 if may_retry else _WITH_404 - _RETRIED
-            if not await self._send(grant, held):
-                outcome, reason = _FAULT, "connect"
-        finally:
-            exchange, self._exchange = self._exchange, None  # it refers back to this, and would wait for the collector
-            if exchange is not None:
-                outcome, reason = self._judge(exchange, grant)
-                if exchange.has_replied:
-                    record.ended_by = exchange.ended_by or "client"
-            self._scheduler.settle(self._key, outcome)
-        return exchange, reason
-
-    async def _send(self, grant: Placement, held_statuses: frozenset[int]) -> bool:
-        """False if no connection could be made, so that nothing was sent."""
-        order, record, relay = self._order, self._record, self._relay
-        plan = Plan(
-            f"x-request-id: {record.id}\r\nx-adp-rank: {grant.rank_id}\r\n"
-            f"x-adp-matched-tokens: {grant.matched_tokens}\r\n".encode(),
-            self._on_reply,
-            self._on_first_token,
-            STREAM_FORMS[order.api],
-            held_statuses,
-            order.rewriter(),
-            relay.keeps_clients,
-        )
-        may_reuse = True
+    async def send(self, placement: Placement) -> None:
+        context, relay, lease = self._context, self._relay, placement.leases[-1]
+        may_reuse = context.api is not None  # any other request must not be sent twice, even by mistake
         while True:
-            record.attempts, self._exchange = record.attempts + 1, None
+            context.record.attempts += 1
             try:
-                upstream = relay.upstream(grant.address)
+                upstream = relay.upstream(lease.address)
                 used = upstream.take() if may_reuse else None
                 connection = used or await upstream.connect()
-            except OSError:
-                return False
-            self._exchange = exchange = Exchange(self._request, connection, plan, self._clock())
-            exchange.send(self._head(grant, upstream), order.body)
-            relay.exchanges[exchange] = order.ask, grant
+            except OSError as error:
+                self._keep(None, Outcome(Result.SHORTAGE if is_shortage(error) else Result.UNREACHABLE))
+                return
+            sent_s = self._clock()
+            exchange = Exchange(self.client, connection, self._plan(lease), sent_s)
+            exchange.send(self._head(lease, upstream), context.body or b"")
+            relay.exchanges[context], context.is_sent = exchange, True
             try:
                 if await exchange.run():
                     upstream.give_back(connection)
             finally:
-                del relay.exchanges[exchange]
-            if used is None or exchange.ended_by != "upstream" or exchange.has_heard or exchange.status:
-                return True
-            may_reuse = False  # the engine closed an idle connection just as we used it
-            record.stale_connections += 1
+                del relay.exchanges[context]
+                context.is_sent = False
+                is_unheard = exchange.ended_by == "upstream" and not (exchange.heard_bytes or exchange.reply.status)
+                is_stale = is_unheard and used is not None and self._clock() - sent_s < _STALE_WITHIN_S
+                if not is_stale or context.body is None:
+                    self._keep(exchange, self._outcome_of(exchange, lease))
+            if context.outcome is not None:
+                return
+            may_reuse = False
+            context.record.stale_connections += 1
 
-    def _head(self, grant: Placement, upstream: Upstream) -> bytes:
-        order, request_id, method = self._order, self._record.id, self._request.method
-        headers = order.headers
+    def conclude(self) -> None:
+        """A reply that was cut short lacks its last chunk and ends the connection, so no client takes it as whole."""
+        exchange, self._exchange, client, record = self._exchange, None, self.client, self._context.record
+        if client.is_ended or self._result is Result.CLIENT_LEFT:
+            return
+        is_whole = exchange is not None and exchange.ended_by == "complete"
+        if (
+            exchange is not None
+            and exchange.fits_client()
+            and (is_whole or (exchange.is_stream and exchange.observer.tail))
+        ):
+            if not exchange.is_passing:
+                exchange.release()
+            self._log_ending(exchange, self._result)
+            if not is_whole:
+                exchange.tell_of_cut()
+        elif not client.status:
+            failed = 502, "upstream_failed", "The engine ended the connection without a valid reply."
+            raise RefusedError(*_OWN_ERRORS.get(self._result, failed))
+        elif not client.is_committed:
+            record.ended_by = "timeout" if self._result in (Result.TIMEOUT, Result.RECALLED) else "upstream"
+            client.cut(STREAM_FORMS[self._context.api].cut_event)
+
+    def close(self) -> None:
+        self._exchange = None  # it refers back to this, and would wait for the collector
+        self._context.drop_body()
+
+    def _plan(self, lease: RankLease) -> Plan:
+        context = self._context
+        added = f"x-request-id: {context.record.id}\r\nx-adp-rank: {lease.rank_id}\r\n"
+        headers = f"{added}x-adp-matched-tokens: {lease.matched_tokens}\r\n".encode()
+        if lease.held_s and context.peer is not None:
+            headers += peer.write_hold(lease.held_s)
+        form = STREAM_FORMS[context.api]
+        return Plan(headers, self._on_first_token, form, context.rewriter(), self._relay.keeps_clients)
+
+    def _head(self, lease: RankLease, upstream: Upstream) -> bytes:
+        context, method, size = self._context, self.client.request.method, len(self._context.body or b"")
+        headers, target = context.headers, context.target.encode(errors="surrogateescape")
         lines = [
-            b"%b %b%b HTTP/1.1\r\n" % (method.encode(), upstream.path, order.target.encode(errors="surrogateescape")),
+            b"%b %b%b HTTP/1.1\r\n" % (method.encode(), upstream.path, target),
             upstream.headers,
             headers.passed,
-            b"" if grant.address.api_key else headers.credentials,
-            b"" if REQUEST_ID in headers.read else b"x-request-id: %b\r\n" % request_id.encode(),
+            b"" if lease.address.api_key else headers.credentials,
+            b"" if REQUEST_ID in headers.read else b"x-request-id: %b\r\n" % context.record.id.encode(),
         ]
-        if grant.peer_token is not None:
-            lines.append(for_sidecar(grant, self._scheduler.catalog.router_id, order.ask))
-        if grant.is_sidecar and order.ask.barred_engines:  # only the sidecar knows what it has behind it
-            lines.append(b"%b: %b\r\n" % (BARRED, ",".join(order.ask.barred_engines).encode()))
-        if grant.pin is not None:
-            lines.append(b"X-data-parallel-rank: %d\r\n" % grant.pin)
-        has_length = order.body or method != "GET"
-        lines.append(b"content-length: %d\r\n\r\n" % len(order.body) if has_length else b"\r\n")
+        if lease.address.is_sidecar:
+            lines.append(peer.write_request(lease, self._relay.scheduler.catalog.router_id, context.wanted))
+        if lease.pin is not None:
+            lines.append(b"X-data-parallel-rank: %d\r\n" % lease.pin)
+        lines.append(b"content-length: %d\r\n\r\n" % size if size or method != "GET" else b"\r\n")
         return b"".join(lines)
 
-    def _on_reply(self, status: int) -> None:
-        """There can be no retry now, and a stream may last for minutes."""
-        self._record.status, self._order.body = status, b""
-        self._room.release()
-
     def _on_first_token(self) -> None:
-        self._record.ttft_s = self._clock() - self._record.arrived_s
-        self._scheduler.first_token(self._key)
+        record = self._context.record
+        record.ttft_s = self._clock() - record.arrived_s
+        self._relay.scheduler.first_token(self._context.key)
 
-    def _judge(self, exchange: Exchange, grant: Placement) -> tuple[Outcome, str | None]:
-        record, status, ended_by = self._record, exchange.status, exchange.ended_by
-        if status == 200 and ended_by == "complete":
-            usage = exchange.usage.result()
-            record.cached_tokens, record.output_tokens = usage.cached_tokens, usage.output_tokens
-            return Outcome(usage, response_id(exchange.opening) if self._order.api is Api.RESPONSES else None), None
+    def _outcome_of(self, exchange: Exchange, lease: RankLease) -> Outcome:
+        context, reply, ended_by = self._context, exchange.reply, exchange.ended_by
         if ended_by in ("client", "client_timeout"):
-            return _NO_OUTCOME, None
-        if status == 500:
-            record.erred_ranks += (record.rank,)
-        is_fault = status in (502, 503, 504) or (ended_by != "complete" and status < 400)
-        if status == 503 and grant.is_sidecar and self._order.ask.prompt.scope.adapter is not None:
-            is_fault = False  # the only engine that has the adapter may be another rank's, and drained
-        outcome = _FAULT if is_fault else _NO_OUTCOME
-        if exchange.has_replied:
-            return outcome, None
-        return outcome, _REASON_OF_STATUS.get(status) or ("timeout" if ended_by == "timeout" else "reset")
+            return Outcome(Result.CLIENT_LEFT)
+        if reply.status >= 300:
+            told = lease.address.is_sidecar and peer.read_result(reply.status, reply.headers, exchange.observer.opening)
+            follows = context.wanted.previous_response is not None
+            return Outcome(told or result_of_failure(reply.status, follows_response=follows))
+        if ended_by != "complete":
+            has_body = reply.status and exchange.observer.opening
+            return Outcome(_OF_ENDING.get(ended_by or "") or (Result.CUT if has_body else Result.RESET))
+        observer, usage = exchange.observer, exchange.observer.result()
+        if observer.has_error:
+            return Outcome(Result.ERROR)
+        if reply.status != 200:
+            return Outcome(Result.SERVED)
+        context.record.cached_tokens, context.record.output_tokens = usage.cached_tokens, usage.output_tokens
+        stored_as = response_id(observer.opening) if context.api is Api.RESPONSES else None
+        held_s = peer.read_hold(reply.headers) if lease.address.is_sidecar else 0.0
+        return Outcome(Result.SERVED, usage, stored_as, held_s, exchange.was_paused)
 
-    def _conclude(self, exchange: Exchange | None) -> Relayed:
-        """A reply that was cut short lacks its last chunk and ends the connection, so no client takes it as whole."""
-        if exchange is None:
-            raise RefusedError(502, "upstream_unreachable", "No engine that could serve the request can be reached.")
-        if not exchange.has_replied and exchange.ended_by == "complete":
-            exchange.send_held()
-            self._record.ended_by = "complete"
-        if exchange.has_replied or exchange.ended_by in ("client", "client_timeout"):
-            return Relayed(keep_alive=exchange.keeps_client and exchange.ended_by == "complete")
-        if exchange.ended_by == "timeout":
-            raise RefusedError(504, "upstream_timeout", "The engine did not answer in time.")
-        raise RefusedError(502, "upstream_failed", "The engine ended the connection without a valid reply.")
+    def _keep(self, exchange: Exchange | None, outcome: Outcome) -> None:
+        self._context.outcome = outcome
+        if self._exchange is None or says_more(outcome.result, self._result):
+            self._exchange, self._result = exchange, outcome.result
+        if exchange is not None and exchange.is_passing:
+            self._log_ending(exchange, outcome.result)
+
+    def _log_ending(self, exchange: Exchange, result: Result) -> None:
+        record, ended_by = self._context.record, exchange.ended_by or "client"
+        record.ended_by = "timeout" if ended_by == "recall" else ended_by
+        if result is Result.ERROR and exchange.is_stream:
+            record.ended_by, record.error = "upstream", "stream_error"

@@ -1,4 +1,4 @@
-"""One reply on its way from an engine to a client.
+"""One attempt's reply on its way from an endpoint to the client.
 
 The reply is written to the client's transport from the upstream connection's `data_received`, so no task wakes for a
 stream's event. The request's task wakes only when the reply has ended, or when the client has fallen behind.
@@ -6,339 +6,245 @@ stream's event. The request's task wakes only when the reply has ended, or when 
 
 import asyncio
 from collections.abc import Callable
+from math import inf
 
 import httptools
-from aiohttp import HttpVersion11, web
 from msgspec import Struct
 
 from adp_router.config.sections import TimeoutsConfig
+from adp_router.proxy.client_stream import ClientStream
+from adp_router.proxy.reply_parser import ReplyParser
 from adp_router.proxy.upstream import Connection
-from adp_router.request.headers import HOP_BY_HOP, OURS, REQUEST_ID, named_by_connection
+from adp_router.request.observer import ReplyObserver
 from adp_router.request.rewriting import Rewriter, StreamForm
-from adp_router.request.usage import TAIL_BYTES, UsageScanner
 
-_DROPPED = HOP_BY_HOP | {REQUEST_ID}
-_LENGTH = frozenset({b"content-length"})
 _MAX_HEAD_BYTES = 256 * 1024
 _MAX_HELD_BYTES = 64 * 1024
-_OPENING_BYTES = 2048
-_HOLD_HEAD_S = 1.0  # engines open a stream before its prefill, and until the client knows, it can still be moved
+_HOLD_S = 1.0  # engines open a stream before its prefill, and may yet fail it
 
 
 class Plan(Struct):
     """How to pass a reply on."""
 
     added_headers: bytes
-    on_reply: Callable[[int], None]
-    """Called with the status when the client is sent its first byte."""
     on_first_token: Callable[[], None]
     form: StreamForm
-    held_statuses: frozenset[int]
-    """A reply with one of these is kept from the client, because another rank may do better."""
     rewriter: Rewriter | None
     keep_alive: bool
 
 
 class Exchange:
-    """`ended_by` says how it ended: complete, client, client_timeout, upstream or timeout."""
+    """Holds a reply back until it has begun well. One that fails is the client's only if no other does better.
+
+    `ended_by` says how it ended: complete, client, client_timeout, upstream, timeout or recall.
+    """
 
     __slots__ = (
-        "_awaits_first_token", "_connection", "_ends_at_close", "_has_last_event", "_has_moved", "_head_bytes",
-        "_is_chunked", "_is_in_chunk", "_is_paused", "_is_steady", "_is_stream", "_is_whole", "_keeps_upstream",
-        "_lines", "_moved_s", "_parser", "_passed_at_check", "_pieces", "_plan", "_protocol", "_reason", "_request",
-        "_rewriter", "_takes_more", "_unsent", "_values", "_woken", "ended_by", "has_heard", "has_replied",
-        "keeps_client", "on_body", "opening", "status", "usage",
+        "_connection", "_ends_at_close", "_has_last_event", "_has_moved", "_held", "_held_since_s", "_is_paused",
+        "_is_steady", "_moved_s", "_passed_at_check", "_plan", "_rewriter", "_woken", "client", "ended_by",
+        "has_flowed", "heard_bytes", "is_passing", "is_stream", "observer", "reply", "was_paused",
     )  # fmt: skip
 
-    def __init__(self, request: web.BaseRequest, connection: Connection, plan: Plan, now_s: float) -> None:
+    observer: ReplyObserver
+    """From the reply's head on."""
+
+    def __init__(self, client: ClientStream, connection: Connection, plan: Plan, now_s: float) -> None:
+        self.client = client
+        self.reply = ReplyParser()
         self.ended_by: str | None = None
-        self.status = 0
-        """0 until the reply's head has come."""
-        self.has_heard = False
-        self.has_replied = False
-        """The client has been sent something."""
-        self.keeps_client = plan.keep_alive
-        self.opening = b""
-        self.usage = UsageScanner()
-        self._request = request
-        self._protocol = request.protocol
+        self.heard_bytes = 0
+        """Before the reply's head was whole."""
+        self.is_stream = self.is_passing = self.was_paused = self.has_flowed = False
         self._connection = connection
         self._plan = plan
-        self._parser: httptools.HttpResponseParser | None = None
-        self._pieces: list[bytes] = []
-        self.on_body = self._pieces.append
-        self._reason = b""
-        self._lines: list[bytes] = []
-        """The headers that are passed on."""
-        self._values: dict[bytes, bytes] = {}
-        self._head_bytes = 0
-        self._unsent = b""
+        self._held = b""
+        self._held_since_s = inf
+        self._rewriter: Rewriter | None = None
         self._is_steady = False
         """All that is left to do is to send each piece as a chunk."""
-        self._takes_more = False
-        """The client has not been promised a length."""
-        self._is_chunked = False
-        self._is_stream = False
-        self._ends_at_close = False
-        self._has_last_event = False
-        self._is_whole = False
-        self._keeps_upstream = False
-        self._awaits_first_token = False
-        self._rewriter: Rewriter | None = None
-        self._is_paused = False
-        self._is_in_chunk = True
+        self._ends_at_close = self._has_last_event = self._is_paused = self._has_moved = False
         self._passed_at_check = 0
-        self._has_moved = False
         self._moved_s = now_s
         self._woken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     def send(self, head: bytes, body: bytes) -> None:
         """`run` must follow at once."""
         transport = self._connection.transport
-        self._parser = httptools.HttpResponseParser(self)
         self._connection.reader = self
         if transport.is_closing():
-            self._end("upstream")
+            self.end("upstream")
         else:
             transport.writelines((head, body) if body else (head,))
 
     async def run(self) -> bool:
         """Pass on the reply. True if the upstream connection can serve another."""
-        transport = self._connection.transport
+        connection, transport = self._connection, self._connection.transport
         try:
             while self.ended_by is None:
                 await self._woken
                 if self._is_paused:
                     await self._wait_for_client()
         finally:
-            self._end("client")
-            self.take_passed()
-            self._connection.reader = self._parser = None
-            if self.ended_by == "client":  # SDKs hang up at a stream's last event, ahead of its last chunk
-                self.ended_by = "complete" if self._is_stream and self._ends_with_last_event() else "client"
-                self.keeps_client = False
-            reusable = self._keeps_upstream and not transport.is_closing() and not transport.get_write_buffer_size()
+            self.end("client")
+            connection.reader = None
+            del self.reply.parser
+            if (
+                self.ended_by == "client"
+                and self.is_stream
+                and self.is_passing
+                and self.observer.ends_with_last_event()
+            ):
+                self.ended_by = "complete"  # SDKs hang up at a stream's last event, ahead of its last chunk
+            reusable = self.reply.keeps_connection and not (transport.is_closing() or transport.get_write_buffer_size())
             if not reusable:
                 transport.abort()  # which is also how an engine learns that it can stop
         return reusable
 
     def feed(self, data: bytes) -> None:
-        self._has_moved, self._connection.pass_on = True, None
-        if self._connection.passed:
+        reply, connection = self.reply, self._connection
+        self._has_moved, connection.pass_on = True, None
+        if connection.passed:
             self.take_passed()
+        had_head, is_valid = reply.status, True
         try:
-            self._parser.feed_data(data)  # type: ignore[union-attr]
+            reply.parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            self._keeps_upstream = False
-            self._send_rest()
-            self._break_off("upstream")
-            return
-        pieces = self._pieces
-        if not self._is_steady:
-            self.has_heard = True
-            self._head_bytes += 0 if self.status else len(data)
-            self._send_rest()
-        elif pieces:
-            body = b"".join(pieces)
-            pieces.clear()
-            self.usage.add(body)
-            self._write(b"%x\r\n%b\r\n" % (len(body), body))
-        if (
-            self._is_steady
-            and not self._is_in_chunk
-            and data.endswith(b"\r\n")
-            and self._protocol.transport is not None
-        ):
-            self._connection.pass_on = self._protocol.transport.write
+            is_valid = reply.keeps_connection = False
+        if not had_head:
+            self.heard_bytes += len(data)
+            is_valid &= bool(reply.status) or self.heard_bytes <= _MAX_HEAD_BYTES
+            if reply.status:
+                self._take_head()
+        if self._is_steady and not reply.is_whole:
+            if body := b"".join(reply.pieces):
+                reply.pieces.clear()
+                self.observer.add(body)
+                self.client.write(b"", body)
+                self._mind_client()
+        elif reply.status and self.ended_by is None:
+            self._take_body()
+        if not is_valid:
+            self.end("upstream")
+        elif self._is_steady and not reply.is_in_chunk and data.endswith(b"\r\n") and self.client.protocol.transport:
+            connection.pass_on = self.client.protocol.transport.write
 
     def take_passed(self) -> None:
-        if passed := self._connection.passed:
-            self.usage.add(b"".join([chunk[chunk.index(b"\n") + 1 : -2] for chunk in passed]))
-            passed.clear()
-            self._has_moved = True
-            self._mind_client()
+        passed = self._connection.passed
+        self.observer.add(b"".join([chunk[chunk.index(b"\n") + 1 : -2] for chunk in passed]))
+        passed.clear()
+        self._has_moved = True
+        self._mind_client()
 
     def feed_end(self, *, is_clean: bool) -> None:
         # Where only the close ends a reply, only a stream's last event tells it from one that was cut.
-        if self._ends_at_close and is_clean and (not self._is_stream or self._has_last_event):
-            self._is_whole = True
-            self._send_rest()
-        self._keeps_upstream = False
-        self._break_off("upstream")
-
-    def give_up(self) -> None:
-        self._break_off("timeout")
-
-    def send_held(self) -> None:
-        unsent, self._unsent, self.has_replied = self._unsent, b"", True
-        self._plan.on_reply(self.status)
-        self._write(unsent)
+        if self._ends_at_close and is_clean and (not self.is_stream or self._has_last_event) and not self.ended_by:
+            self.reply.is_whole = True
+            self._take_body()
+        self.reply.keeps_connection = False
+        self.end("upstream")
 
     def check_time(self, now_s: float, timeouts: TimeoutsConfig) -> None:
         """Called now and then, so that an event costs neither a timer nor a look at the clock."""
-        passed = len(self._connection.passed)
+        passed, has_begun = len(self._connection.passed), bool(self.reply.status) and self.observer.has_begun
         if self._has_moved or passed != self._passed_at_check:
-            self._has_moved, self._passed_at_check, self._moved_s = False, passed, now_s
+            self._has_moved, self._passed_at_check, self._moved_s, self.has_flowed = False, passed, now_s, has_begun
         elif self._is_paused:
             if now_s - self._moved_s >= timeouts.client:
                 self.ended_by = "client_timeout"
-                if self._protocol.transport is not None:
-                    self._protocol.transport.abort()
-        elif now_s - self._moved_s >= (timeouts.silence if self.has_begun else timeouts.first_byte):
-            self.give_up()
-        elif self._is_bare_head and now_s - self._moved_s >= _HOLD_HEAD_S and self.ended_by is None:
-            self.send_held()
+                if self.client.protocol.transport is not None:
+                    self.client.protocol.transport.abort()
+        elif now_s - self._moved_s >= (timeouts.silence if has_begun else timeouts.first_byte):
+            self.end("timeout")
+        if self.is_stream and not self.is_passing and self.ended_by is None:
+            self._held_since_s = min(self._held_since_s, now_s)
+            if now_s - self._held_since_s >= _HOLD_S and self.observer.has_error:
+                self.end("upstream")
+            elif now_s - self._held_since_s >= _HOLD_S:
+                self.release()
 
-    # The parser's callbacks.
+    def release(self) -> None:
+        """Send the client what was held, and from now on the rest as it comes."""
+        client, head = self.client, b""
+        if not client.status:
+            keeps_length = self._rewriter is None and not self.is_stream
+            head = client.head(
+                self.reply, self._plan.added_headers, keeps_length=keeps_length, may_keep_alive=self._plan.keep_alive
+            )
+        held, self._held, self.is_passing = self._held, b"", True
+        client.write(head, held, is_last=self.reply.is_whole)
 
-    def on_message_begin(self) -> None:
-        if self._is_whole:
-            raise ValueError("a second reply to one request")
-        self._reason, self._lines, self._values = b"", [], {}
+    def fits_client(self) -> bool:
+        """After one attempt's head, only another stream can follow."""
+        return self.is_passing or self.is_stream or not self.client.status
 
-    def on_status(self, reason: bytes) -> None:
-        self._reason += reason
+    def tell_of_cut(self) -> None:
+        tail, event = self.observer.tail, self._plan.form.cut_event
+        if self.is_stream and not tail.endswith(event):  # else a sidecar has
+            is_between_events = self._rewriter is not None or not tail or tail.endswith(b"\n\n")
+            self.client.cut(event if is_between_events else b"\n\n" + event)
 
-    def on_header(self, name: bytes, value: bytes) -> None:
-        if not self.status:  # else it is a trailer
-            self._values[key := name.lower()] = value
-            if key not in _DROPPED and not key.startswith(OURS):
-                self._lines.append(b"%b: %b\r\n" % (name, value))
+    def end(self, by: str) -> None:
+        self._is_steady, self._connection.pass_on = False, None
+        if self.ended_by is None:
+            self.ended_by = by
+            if self._connection.passed:
+                self.take_passed()
+            if not self._woken.done():
+                self._woken.set_result(None)
 
-    def on_headers_complete(self) -> None:
-        assert self._parser is not None
-        status = self._parser.get_status_code()
-        if status >= 200:
-            self.status = status
-            self._unsent = self._client_head()
+    def _take_head(self) -> None:
+        headers, is_ok = self.reply.headers, self.reply.status == 200
+        is_chunked = b"chunked" in headers.get(b"transfer-encoding", b"").lower()
+        self._ends_at_close = not is_chunked and b"content-length" not in headers
+        self.is_stream = is_ok and headers.get(b"content-type", b"").lower().startswith(b"text/event-stream")
+        self._rewriter = self._plan.rewriter if is_ok else None
+        self.observer = ReplyObserver(self._plan.form, is_stream=self.is_stream)
 
-    def on_chunk_header(self) -> None:
-        self._is_in_chunk = True
-
-    def on_chunk_complete(self) -> None:
-        self._is_in_chunk = False
-
-    def on_message_complete(self) -> None:
-        if self.status:
-            assert self._parser is not None
-            self._is_whole, self._is_steady = True, False
-            self._keeps_upstream = self._parser.should_keep_alive()
-
-    @property
-    def _is_bare_head(self) -> bool:
-        return self._awaits_first_token and not self.has_replied and not self.opening
-
-    @property
-    def has_begun(self) -> bool:
-        return bool(self.opening) and not self._awaits_first_token
-
-    def _ends_with_last_event(self) -> bool:
-        tail, marks = self.usage.tail, self._plan.form.end_marks
-        is_at_end = self.status == 200 and tail.endswith(b"\n\n")
-        return is_at_end and any(mark and mark in tail[tail.rfind(b"\n\n", 0, -2) + 1 :] for mark in marks)
-
-    def _client_head(self) -> bytes:
-        values = self._values
-        has_length = b"content-length" in values
-        self._ends_at_close = not has_length and b"chunked" not in values.get(b"transfer-encoding", b"").lower()
-        self._is_stream = values.get(b"content-type", b"").lower().startswith(b"text/event-stream")
-        self._awaits_first_token = self._is_stream and self.status == 200
-        dropped = named_by_connection(values[b"connection"]) - _LENGTH if b"connection" in values else None
-        if self.status == 200 and self._plan.rewriter is not None:
-            self._rewriter, has_length, dropped = self._plan.rewriter, False, _LENGTH.union(dropped or ())
-        lines = self._lines
-        if dropped:
-            lines = [line for line in lines if line.partition(b":")[0].lower() not in dropped]
-        is_modern = self._request.version >= HttpVersion11
-        self._takes_more = not has_length and self.status not in (204, 304)
-        self._is_chunked = self._takes_more and is_modern
-        self.keeps_client &= is_modern and self._request.keep_alive
-        return b"HTTP/1.1 %d %b\r\n%b%b%b%b\r\n" % (
-            self.status,
-            self._reason,
-            b"".join(lines),
-            self._plan.added_headers,
-            b"transfer-encoding: chunked\r\n" if self._is_chunked else b"",
-            b"" if self.keeps_client else b"connection: close\r\n",
-        )
-
-    def _send_rest(self) -> None:
-        """All that `feed` does not do itself: the head, the first token, other framings and the end."""
-        if self.ended_by is not None:
-            return
-        if self._head_bytes > _MAX_HEAD_BYTES and not self.status:
-            self._end("upstream")
-        if self.ended_by is not None or not self.status:
-            return
-        body = b"".join(self._pieces)
-        self._pieces.clear()
-        self.usage.tail += body
-        is_first_token = self._awaits_first_token and bool(body) and self._plan.form.first_token_mark in self.usage.tail
+    def _take_body(self) -> None:
+        """All that `feed` does not do itself: the hold, the first token, other framings and the end."""
+        reply, observer, had_begun = self.reply, self.observer, self.observer.has_begun
+        body = b"".join(reply.pieces)
+        reply.pieces.clear()
+        if body:
+            observer.observe(body)
         if self._ends_at_close and not self._has_last_event:
-            self._has_last_event = any(mark in self.usage.tail for mark in self._plan.form.end_marks)
-        if len(self.usage.tail) > TAIL_BYTES:
-            self.usage.trim()
-        self.opening += body[: _OPENING_BYTES - len(self.opening)]
+            self._has_last_event = observer.has_last_event()
         if self._rewriter is not None:
-            body = self._rewriter.feed(body) + (self._rewriter.rest() if self._is_whole else b"")
-        if self._is_chunked:
-            body = (b"%x\r\n%b\r\n" % (len(body), body) if body else b"") + (b"0\r\n\r\n" if self._is_whole else b"")
-        if not self.has_replied:
-            self._unsent += body
-            is_held = self.status in self._plan.held_statuses or (self._is_bare_head and not self._is_whole)
-            if not is_held or len(self._unsent) > _MAX_HELD_BYTES:
-                self.send_held()
-        elif body:
-            self._write(body)
-        if is_first_token:
-            self._awaits_first_token = False
+            body = self._rewriter.feed(body) + (self._rewriter.rest() if reply.is_whole else b"")
+        self._held += body
+        if observer.has_error and not self.client.is_committed:
+            self.is_passing = False
+        is_good = reply.status < 300 and not observer.has_error
+        is_due = self.is_passing or len(self._held) > _MAX_HELD_BYTES
+        if is_due or (is_good and (observer.has_begun or reply.is_whole or not self.is_stream)):
+            if not self.fits_client():
+                self.end("upstream")
+                return
+            self.release()
+            self._mind_client()
+        if self.is_stream and observer.has_begun and not had_begun:
             self._plan.on_first_token()
-        if self._is_whole:
-            self._end("complete")
-        else:
-            is_plain = self._is_chunked and self.has_replied and self._rewriter is None and not self._ends_at_close
-            self._is_steady = is_plain and self.has_begun and not self.ended_by
-
-    def _break_off(self, by: str) -> None:
-        """End a reply that is not whole. A stream says so, as a client may overlook a broken connection."""
-        self.take_passed()
-        is_told = self.usage.tail.endswith(self._plan.form.cut_event)  # by a sidecar
-        if self.ended_by is None and self.has_replied and self._is_stream and self._takes_more and not is_told:
-            is_between_events = self._rewriter is not None or not self.opening or self.usage.tail.endswith(b"\n\n")
-            event = (b"" if is_between_events else b"\n\n") + self._plan.form.cut_event
-            self._write(b"%x\r\n%b\r\n" % (len(event), event) if self._is_chunked else event)
-        self._end(by)
-
-    def _write(self, data: bytes) -> None:
-        try:
-            self._protocol.transport.write(data)  # type: ignore[union-attr]
-        except (AttributeError, RuntimeError):  # it has gone, or is closed
-            self._end("client")
-        self._mind_client()
+        if reply.is_whole:
+            self.end("complete")
+        elif self.is_passing and observer.has_begun and not self.ended_by:
+            self._is_steady = self.client.is_chunked and self._rewriter is None and not self._ends_at_close
 
     def _mind_client(self) -> None:
-        if self._protocol.writing_paused and not self._is_paused and self.ended_by is None:
-            self._is_paused = True
+        if self.client.has_left:
+            self.end("client")
+        elif self.client.protocol.writing_paused and not self._is_paused and self.ended_by is None:
+            self._is_paused = self.was_paused = True
             if not self._connection.transport.is_closing():
                 self._connection.transport.pause_reading()
-            self._wake()
+            if not self._woken.done():
+                self._woken.set_result(None)
 
     async def _wait_for_client(self) -> None:
         try:
-            await self._request.writer.drain()
+            await self.client.request.writer.drain()
         except ConnectionError:
-            self._end("client")
+            self.end("client")
         self._is_paused, self._has_moved = False, True
         self._woken = asyncio.get_running_loop().create_future()
         if not self._connection.transport.is_closing():
             self._connection.transport.resume_reading()
-
-    def _end(self, by: str) -> None:
-        self._is_steady, self._connection.pass_on = False, None
-        if self.ended_by is None:
-            self.ended_by = by
-            self._wake()
-
-    def _wake(self) -> None:
-        if not self._woken.done():
-            self._woken.set_result(None)

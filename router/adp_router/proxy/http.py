@@ -8,12 +8,14 @@ from contextlib import suppress
 from ssl import SSLContext, SSLObject, SSLSocket
 from typing import Any
 
-from aiohttp import web
+from aiohttp import HttpVersion11, web
+from aiohttp.http import HttpProcessingError
 from aiohttp.web_protocol import RequestHandler
 
 from adp_router.config.values import HostPort
 from adp_router.messages.errors import RefusedError
 from adp_router.proxy.replies import refusal
+from adp_router.request.buffers import BodyReservation
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
@@ -36,6 +38,44 @@ def bind(address: HostPort) -> socket.socket:
     family, *_, found = min(socket.getaddrinfo(*address, type=socket.SOCK_STREAM))  # IPv4, if the name has both
     both = family == socket.AF_INET6 and address.host == "::"
     return socket.create_server(found, family=family, backlog=_BACKLOG, dualstack_ipv6=both)
+
+
+async def read_body(
+    request: web.BaseRequest, max_bytes: int, timeout_s: float, reservation: BodyReservation | None = None
+) -> bytes:
+    """Decoded, if it came compressed. The client may pause for `timeout_s` at a time."""
+    content = request.content
+    if not (is_whole := content.is_eof()):
+        length = request.content_length or 0
+        if length > max_bytes:
+            raise _too_large(max_bytes)
+        if reservation is not None:
+            reservation.check(length)
+    pieces, size = [], 0
+    try:
+        if not is_whole and request.version >= HttpVersion11 and "expect" in request.headers:
+            await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            request.writer.output_size = 0
+        while not content.at_eof():
+            piece = content.read_nowait()
+            if not piece and not content.at_eof():
+                async with asyncio.timeout(timeout_s):
+                    piece = await content.readany()
+            size += len(piece)
+            if size > max_bytes:
+                raise _too_large(max_bytes)
+            if reservation is not None:
+                reservation.take(len(piece))
+            pieces.append(piece)
+    except TimeoutError:
+        raise RefusedError(408, "request_timeout", "The request's body stopped coming.") from None
+    except (web.RequestPayloadError, HttpProcessingError):
+        raise RefusedError(400, "invalid_body", "The request's body is not framed or encoded as it says.") from None
+    return b"".join(pieces)
+
+
+def _too_large(max_bytes: int) -> RefusedError:
+    return RefusedError(413, "request_too_large", f"The request's body is longer than the limit of {max_bytes} bytes.")
 
 
 class _Connection(RequestHandler):

@@ -1,23 +1,27 @@
-"""The public listener: its routes, and the life of a request from accept to log line."""
+"""The public listener's routes."""
 
 import asyncio
 import logging
 import os
 from collections.abc import Callable
-from typing import Any
+from urllib.parse import unquote
 
+import msgspec
 from aiohttp import web
 
-from adp_router.engines.client import FROZEN_HEADER
 from adp_router.messages.errors import RefusedError
 from adp_router.messages.link import SchedulerLink
-from adp_router.messages.record import CLIENT_LEFT, RequestRecord
+from adp_router.messages.record import RequestRecord
+from adp_router.peer import legacy, table
+from adp_router.peer.headers import RESULT, result_of_error
 from adp_router.prompts.apis import Api
-from adp_router.proxy.delivery import KEYS, Delivery
+from adp_router.proxy.delivery import Delivery
 from adp_router.proxy.relay import Relay
-from adp_router.proxy.replies import json_reply, refusal
-from adp_router.request.bodies import Buffers, Room, read_body
+from adp_router.proxy.replies import Relayed, json_reply, refusal
+from adp_router.request import phases
+from adp_router.request.context import KEYS, RequestContext
 from adp_router.request.intake import Intake
+from adp_router.request.rewriting import STREAM_FORMS
 from adp_router.telemetry.logs import clip
 
 _log = logging.getLogger(__name__)
@@ -27,26 +31,20 @@ _FORWARDED_METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE")
 
 
 class Listener:
-    """Call `configure` before anything else."""
+    intake: Intake
+    """That of the present configuration."""
 
     def __init__(self, scheduler: SchedulerLink, relay: Relay, clock: Callable[[], float]) -> None:
         self.is_draining = False
         self.drained = asyncio.Event()
-        self.buffers = Buffers()
-        self._handlers: dict[asyncio.Task[Any], RequestRecord] = {}
-        self._is_closing = False
+        self._contexts: set[RequestContext] = set()
         self._scheduler = scheduler
         self._relay = relay
         self._clock = clock
 
     @property
     def active(self) -> int:
-        return len(self._handlers)
-
-    def configure(self, intake: Intake) -> None:
-        self.intake = intake
-        limits = intake.config.limits
-        self.buffers.max_bytes = max(limits.buffered_bodies // intake.config.workers, limits.body)
+        return len(self._contexts)
 
     def drain(self) -> None:
         self.is_draining = True
@@ -54,13 +52,15 @@ class Listener:
         if not self.active:
             self.drained.set()
 
-    def reject_waiting(self) -> None:
-        """Answer the requests whose reply has not begun with 503."""
-        self._is_closing = True
+    def end_all(self) -> None:
+        """Answer with 503, or cut the reply where it has begun."""
         self.drain()
-        for handler, record in self._handlers.items():
-            if record.status == CLIENT_LEFT:
-                handler.cancel()
+        for context in self._contexts:
+            exchange = self._relay.exchanges.get(context)
+            if exchange is not None and exchange.client.is_committed:
+                exchange.end("timeout")
+            else:
+                context.interrupt(RefusedError(503, "shutting_down", "The router is stopping. Try again."))
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         # The path as it was sent: it has to be a listed route letter for letter, whatever an engine would make of it.
@@ -69,7 +69,7 @@ class Listener:
         if api is not None and method == "POST":
             return await self._route(request, route, api)
         if route == "/health" and method in ("GET", "HEAD"):
-            return self._health()
+            return self._health(request)
         is_forwarded = route in self.intake.config.forward_routes and route != "/v1/models"
         if is_forwarded and api is None and method in _FORWARDED_METHODS:
             return await self._route(request, route, None)
@@ -86,19 +86,23 @@ class Listener:
             record.duration_s = self._clock() - record.arrived_s
             self._scheduler.finish(next(KEYS), record)
 
-    def _health(self) -> web.Response:
+    def _health(self, request: web.BaseRequest) -> web.Response:
+        """A front that asks for the table of ranks learns from it which are up."""
         catalog = self._scheduler.catalog
-        if catalog.is_ready:
-            return web.Response(status=503 if self.is_draining else 200)
-        is_frozen = all(listing.is_frozen for listing in catalog.pools.values())
-        return web.Response(status=503, headers={FROZEN_HEADER: "1"} if is_frozen else None)
+        if self.is_draining:
+            return web.Response(status=503)
+        if (model := request.headers.get(table.HEADER)) is not None:
+            found = table.answer(catalog, unquote(model) or None, is_peer=self.intake.is_peer(request.raw_headers))
+            if catalog.is_ready or found.servers is not None:
+                return web.Response(body=msgspec.json.encode(found), content_type="application/json")
+        return web.Response() if catalog.is_ready else web.Response(status=503, headers=legacy.health_headers(catalog))
 
     async def _list_models(self, request: web.BaseRequest, record: RequestRecord) -> web.StreamResponse:
         tenants = self.intake.tenants
-        if tenants is None or self.intake.is_peer(request):
+        if tenants is None or self.intake.is_peer(request.raw_headers):
             models = await self._scheduler.list_models(request.headers.get("authorization"))
         else:
-            tenant = tenants.identify(request)
+            tenant = tenants.identify(request.raw_headers, request.remote)
             record.tenant = tenant.name
             models = [
                 model for model in await self._scheduler.list_models(None) if tenants.may_use(tenant, model["id"])
@@ -107,40 +111,33 @@ class Listener:
         return json_reply({"object": "list", "data": models})
 
     async def _route(self, request: web.BaseRequest, route: str, api: Api | None) -> web.StreamResponse:
-        intake, key, room = self.intake, next(KEYS), Room(self.buffers)
-        config = intake.config
-        record = RequestRecord(os.urandom(16).hex(), route, self._clock())
-        handler = asyncio.current_task()
-        assert handler is not None
-        self._handlers[handler] = record
+        record, intake = RequestRecord(os.urandom(16).hex(), route, self._clock()), self.intake
+        context = RequestContext(record, api, request.raw_path, request.raw_headers, task=asyncio.current_task())
+        if intake.tenants is not None:
+            context.remote = request.remote
+        delivery = Delivery(request, context, self._relay, self._clock)
+        client = delivery.client
+        self._contexts.add(context)
         try:
-            caller = intake.identify(request, record)
-            if (tenant := caller.tenant) and (tenant.allowance.max_concurrent or tenant.allowance.max_rate):
-                await self._scheduler.admit(key, tenant.name, tenant.allowance)
-            body = await read_body(request, config.limits.body, config.timeouts.client, room)
-            whole_s = self._clock()
-            order = await intake.read(api, caller, body, record)
-            del body  # the order drops it once the reply has begun
-            delivery = Delivery(request, order, record, room, self._scheduler, self._relay, self._clock)
-            return await delivery.run(whole_s, config.retry.attempts)
-        except RefusedError as error:
-            return _refuse(error, api, record)
-        except asyncio.CancelledError:
-            if not self._is_closing or record.status != CLIENT_LEFT or request.transport is None:
-                raise
-            return _refuse(RefusedError(503, "shutting_down", "The router is stopping. Try again."), api, record)
+            await phases.serve(context, delivery, intake, self._scheduler, self._clock)
+            return Relayed(keep_alive=client.keeps_alive and client.is_ended)
         except ConnectionError:
             raise
-        except Exception:  # noqa: BLE001 - the client still gets an answer in its API's shape
-            _log.exception("Request %s failed in the router.", record.id)
-            if request.transport is not None and record.status != CLIENT_LEFT:
-                request.transport.abort()  # a part of the reply has gone out
-            return _refuse(RefusedError(500, "internal_error", "The router failed. Its log says how."), api, record)
+        except Exception as error:  # noqa: BLE001 - the client still gets an answer in its API's shape
+            if not isinstance(error, RefusedError):
+                _log.exception("Request %s failed in the router.", record.id)
+                error = RefusedError(500, "internal_error", "The router failed. Its log says how.")
+            reply = _refuse(error, api, record)
+            if context.peer is not None and (result := result_of_error(error.status, error.code)):
+                reply.headers[RESULT] = result
+            if client.status and not client.is_committed:
+                client.cut(STREAM_FORMS[api].cut_event)
+            return Relayed(keep_alive=False) if client.status else reply
         finally:
-            room.release()
-            record.duration_s = self._clock() - record.arrived_s
-            self._scheduler.finish(key, record)
-            del self._handlers[handler]
+            delivery.close()
+            record.status, record.duration_s = client.status or record.status, self._clock() - record.arrived_s
+            self._scheduler.finish(context.key, record)
+            self._contexts.remove(context)
             if self.is_draining and not self.active:
                 self.drained.set()
 

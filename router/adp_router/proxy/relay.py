@@ -1,17 +1,20 @@
-"""The connections to endpoints, and the exchanges that are under way on them."""
+"""What all deliveries of one HTTP worker share: the connections to endpoints, the buffers, and the watch on time."""
 
 import asyncio
 from collections.abc import Callable, Mapping
 from ssl import SSLContext
 
-from adp_router.config.sections import TimeoutsConfig
+from adp_router.config.schema import Config
 from adp_router.config.tls import EndpointTls
 from adp_router.messages.link import SchedulerLink
-from adp_router.messages.placement import Address, Placement, PlacementRequest
+from adp_router.messages.placement import Address
 from adp_router.proxy.exchange import Exchange
 from adp_router.proxy.upstream import Upstream
+from adp_router.request.buffers import Buffers
+from adp_router.request.context import RequestContext
 
 _SWEEP_INTERVAL_S = 0.1
+_REVIEW_INTERVAL_S = 0.25
 _FORGET_AFTER_S = 60.0
 
 
@@ -19,15 +22,16 @@ class Relay:
     """Call `configure` before anything else."""
 
     def __init__(self, scheduler: SchedulerLink, clock: Callable[[], float]) -> None:
+        self.scheduler = scheduler
         self.keeps_clients = True
-        self.exchanges: dict[Exchange, tuple[PlacementRequest, Placement]] = {}
-        self._scheduler = scheduler
+        self.buffers = Buffers()
+        self.exchanges: dict[RequestContext, Exchange] = {}
         self._clock = clock
         self._upstreams: dict[Address, Upstream] = {}
-        self._contexts: Mapping[EndpointTls, SSLContext] = {}
 
-    def configure(self, timeouts: TimeoutsConfig, contexts: Mapping[EndpointTls, SSLContext]) -> None:
-        self._timeouts, self._contexts = timeouts, contexts
+    def configure(self, config: Config, contexts: Mapping[EndpointTls, SSLContext]) -> None:
+        self.timeouts, self.max_body, self._contexts = config.timeouts, config.limits.body, contexts
+        self.buffers.max_bytes = max(config.limits.buffered_bodies // config.workers, self.max_body)
         self.close()
 
     def upstream(self, address: Address) -> Upstream:
@@ -37,32 +41,44 @@ class Relay:
             if address.tls is not None and address.tls not in self._contexts:
                 raise OSError("the endpoint's certificates are not loaded")
             ssl = None if address.tls is None else self._contexts[address.tls]
-            upstream = self._upstreams[address] = Upstream(address, ssl, self._timeouts, self._clock)
+            upstream = self._upstreams[address] = Upstream(address, ssl, self.timeouts, self._clock)
         return upstream
 
-    async def run(self) -> None:
+    async def keep_sweeping(self) -> None:
         while True:
             await asyncio.sleep(_SWEEP_INTERVAL_S)
             self.sweep(self._clock())
 
+    async def keep_reviewing(self) -> None:
+        while True:
+            await asyncio.sleep(_REVIEW_INTERVAL_S)
+            if self.exchanges:
+                await self.review()
+
     def sweep(self, now_s: float) -> None:
-        for exchange in self.exchanges:
-            exchange.check_time(now_s, self._timeouts)
-        self._leave_frozen_ranks()
+        for exchange in self.exchanges.values():
+            exchange.check_time(now_s, self.timeouts)
         for address, upstream in list(self._upstreams.items()):
             upstream.retire(now_s)
-            if now_s - upstream.used_s > _FORGET_AFTER_S + self._timeouts.idle_connection:
+            if now_s - upstream.used_s > _FORGET_AFTER_S + self.timeouts.idle_connection:
                 self._upstreams.pop(address).close()
+
+    async def review(self) -> None:
+        """Tell the scheduler which ranks are alive, and take back the requests that it wants to move."""
+        flowing, movable = [], {}
+        for context, exchange in self.exchanges.items():
+            if exchange.has_flowed:
+                exchange.has_flowed = False
+                flowing.append(context.key)
+            if context.body is not None and context.api is not None:
+                movable[context.key] = context, exchange
+        for key in await self.scheduler.review(flowing, list(movable)):
+            context, exchange = movable[key]
+            if context.body is not None:
+                exchange.end("recall")
 
     def close(self) -> None:
         """Exchanges go on, and their connections close after them."""
         for upstream in self._upstreams.values():
             upstream.close()
         self._upstreams.clear()
-
-    def _leave_frozen_ranks(self) -> None:
-        """Give up on a reply that has not begun, where its replica has stopped answering and another could serve."""
-        for pool, listing in self._scheduler.catalog.pools.items():
-            for exchange, (ask, grant) in self.exchanges.items() if listing.frozen_urls and listing.is_ready else ():
-                if ask.pool == pool and grant.address.url in listing.frozen_urls and not exchange.has_begun:
-                    exchange.give_up()

@@ -56,6 +56,6 @@ def refusal(
     if status == 401:
         headers["www-authenticate"] = "Bearer"
     reply = json_reply(body, status, headers | ({"x-request-id": request_id} if request_id else {}))
-    if status in (408, 413):
+    if status in (408, 413) or error.code == "router_overloaded":
         reply.force_close()
     return reply

@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 
 from adp_router.config.sections import TimeoutsConfig
 from adp_router.messages.placement import Address
+from adp_router.telemetry.shortage import keep_files_in_reserve
 
 _RECEIVE_BYTES = 48 * 1024  # bounds one read, all of which has to be held if the client has stopped reading
 _MAX_PASSED = 32
@@ -97,6 +98,7 @@ class Upstream:
 
     async def connect(self) -> Connection:
         """Raises `OSError`, of which `TimeoutError` is one."""
+        keep_files_in_reserve()
         async with asyncio.timeout(self._timeouts.connect):
             loop = asyncio.get_running_loop()
             _, connection = await loop.create_connection(Connection, self._host, self._port, ssl=self._ssl)

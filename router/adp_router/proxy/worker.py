@@ -92,8 +92,8 @@ class HttpWorker:
         intake, certificates = prepared
         timeouts = intake.config.timeouts
         self.threads.timeout_s = timeouts.tokenize
-        self.relay.configure(timeouts, certificates.endpoints)
-        self.listener.configure(intake)
+        self.relay.configure(intake.config, certificates.endpoints)
+        self.listener.intake = intake
         if self._http is None:
             self._http = HttpServer(self.listener.handle, timeouts.client, certificates.public)
         self._http.client_timeout_s, self._http.ssl = timeouts.client, certificates.public
@@ -101,8 +101,8 @@ class HttpWorker:
     async def serve(self, listener: socket.socket) -> None:
         assert self._http is not None
         await self._http.start(listener)
-        self._tasks.keep(self.relay.run)
-        self._tasks.start(watch_lag(self._report))
+        for loop in (self.relay.keep_sweeping, self.relay.keep_reviewing, partial(watch_lag, self._report)):
+            self._tasks.keep(loop)
 
     async def drain(self) -> int:
         """Take no more connections, and wait for the requests to end. Gives how many are left at the deadline."""
@@ -116,10 +116,7 @@ class HttpWorker:
 
     async def close(self) -> None:
         if self._http is not None and self._tasks:
-            for exchange in self.relay.exchanges:
-                if exchange.has_replied:
-                    exchange.give_up()  # so that its client is told
-            self.listener.reject_waiting()
+            self.listener.end_all()
             with suppress(TimeoutError):
                 await asyncio.wait_for(self.listener.drained.wait(), _LAST_WORDS_S)
             await self._http.close()
@@ -128,7 +125,7 @@ class HttpWorker:
         self.threads.close()
 
     def _report(self, lag_s: float) -> None:
-        self._scheduler.report(Vitals(lag_s, self.token_cache.used_bytes, self.listener.buffers.used_bytes))
+        self._scheduler.report(Vitals(lag_s, self.token_cache.used_bytes, self.relay.buffers.used_bytes))
 
     async def _load_reader(self, pool: PoolConfig, at: int) -> PromptReader:
         remote = partial(self._scheduler.tokenize, pool.name)

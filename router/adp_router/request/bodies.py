@@ -1,13 +1,10 @@
-"""A request's body: taking it in within bounds, and what it says of its cache's scope and its conversation."""
+"""A request's body: parsing it within bounds, and what it says of its cache's scope and its conversation."""
 
-import asyncio
 import json
 from typing import Any
 
 import msgspec
 import orjson
-from aiohttp import HttpVersion11, web
-from aiohttp.http import HttpProcessingError
 from xxhash import xxh3_128_intdigest
 
 from adp_router.cache.keys import Scope
@@ -20,71 +17,6 @@ MAX_VALUES = 2_000_000
 
 _MAX_NAME_CHARS = 4096
 _split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-
-
-class Buffers:
-    """The bytes of all the request bodies that are held."""
-
-    used_bytes = max_bytes = 0
-
-
-class Room:
-    """One request's part of the buffers."""
-
-    __slots__ = ("_buffers", "_bytes")
-
-    def __init__(self, buffers: Buffers) -> None:
-        self._buffers = buffers
-        self._bytes = 0
-
-    def check(self, size: int) -> None:
-        if self._buffers.used_bytes + size > self._buffers.max_bytes:
-            raise RefusedError(503, "buffers_full", "The router holds too many request bodies. Try again soon.")
-
-    def take(self, size: int) -> None:
-        self.check(size)
-        self._buffers.used_bytes += size
-        self._bytes += size
-
-    def release(self) -> None:
-        self._buffers.used_bytes -= self._bytes
-        self._bytes = 0
-
-
-async def read_body(request: web.BaseRequest, max_bytes: int, timeout_s: float, room: Room | None = None) -> bytes:
-    """Decoded, if it came compressed. The client may pause for `timeout_s` at a time."""
-    content = request.content
-    if not (is_whole := content.is_eof()):
-        length = request.content_length or 0
-        if length > max_bytes:
-            raise _too_large(max_bytes)
-        if room is not None:
-            room.check(length)  # but take only what comes, so that a promise costs nothing
-    pieces, size = [], 0
-    try:
-        if not is_whole and request.version >= HttpVersion11 and "expect" in request.headers:
-            await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-            request.writer.output_size = 0
-        while not content.at_eof():
-            piece = content.read_nowait()
-            if not piece and not content.at_eof():
-                async with asyncio.timeout(timeout_s):
-                    piece = await content.readany()
-            size += len(piece)
-            if size > max_bytes:
-                raise _too_large(max_bytes)
-            if room is not None:
-                room.take(len(piece))
-            pieces.append(piece)
-    except TimeoutError:
-        raise RefusedError(408, "request_timeout", "The request's body stopped coming.") from None
-    except (web.RequestPayloadError, HttpProcessingError):
-        raise RefusedError(400, "invalid_body", "The request's body is not framed or encoded as it says.") from None
-    return b"".join(pieces)
-
-
-def _too_large(max_bytes: int) -> RefusedError:
-    return RefusedError(413, "request_too_large", f"The request's body is longer than the limit of {max_bytes} bytes.")
 
 
 def parse(body: bytes) -> Any:

@@ -3,66 +3,26 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from aiohttp import web
-from msgspec import Struct
-
 from adp_router.cache.keys import Prompt, Scope
 from adp_router.config.schema import Config
-from adp_router.engines.client import PEER_TOKEN_HEADER
 from adp_router.messages.catalog import Model
 from adp_router.messages.errors import RefusedError
 from adp_router.messages.link import SchedulerLink
 from adp_router.messages.placement import PlacementRequest
 from adp_router.messages.record import RequestRecord
+from adp_router.peer import legacy
+from adp_router.peer.headers import BARRED, TOKEN, FromPeer, read_request
 from adp_router.prompts.apis import Api
 from adp_router.prompts.reader import PromptReader
 from adp_router.request import bodies, isolation
-from adp_router.request.headers import (
-    BARRED,
-    PIN,
-    REQUEST_ID,
-    STRICT,
-    FromPeer,
-    Headers,
-    from_peer,
-    is_among,
-    sort_headers,
-)
-from adp_router.request.rewriting import Rewriter
+from adp_router.request.context import RequestContext
+from adp_router.request.headers import PIN, REQUEST_ID, STRICT, Headers, RawHeaders, is_among, sort_headers, values_of
 from adp_router.request.tenants import Tenant, Tenants
-from adp_router.request.usage import UsageRemover, ask_for_usage
+from adp_router.request.usage import ask_for_usage
 from adp_router.telemetry.logs import clip
 
 _BYTES_PER_TOKEN = 4
 _MAX_BARS = 16
-
-
-class Caller(Struct):
-    """What a request's head says."""
-
-    target: str
-    headers: Headers
-    peer: FromPeer | None = None
-    tenant: Tenant | None = None
-
-
-class Order(Struct):
-    """A request that is ready to be placed and sent."""
-
-    api: Api | None
-    ask: PlacementRequest
-    target: str
-    headers: Headers
-    body: bytes
-    removes_usage: bool = False
-    tenant: Tenant | None = None
-    sealed_previous: str | None = None
-
-    def rewriter(self) -> Rewriter | None:
-        """A new one for each reply."""
-        if self.tenant is not None and self.api is Api.RESPONSES:
-            return isolation.Sealer(self.tenant, self.ask.previous_response, self.sealed_previous)
-        return UsageRemover() if self.removes_usage else None
 
 
 class Intake:
@@ -83,77 +43,78 @@ class Intake:
         }
         """Their engines take a salt in chats alone, and call it an unknown field elsewhere."""
 
-    def identify(self, request: web.BaseRequest, record: RequestRecord) -> Caller:
-        """Raises `RefusedError`."""
-        headers = sort_headers(request.raw_headers)
+    def identify(self, context: RequestContext) -> None:
+        """Who is calling: a front, a tenant or anyone. Raises `RefusedError`."""
+        context.headers = headers = sort_headers(context.raw_headers)
+        record = context.record
         if REQUEST_ID in headers.read:
             record.client_request_id = clip(headers.read[REQUEST_ID].decode(errors="replace"))
-        if headers.read and (peer := from_peer(headers.read, self._peer_tokens)) is not None:
-            record.id = peer.request_id or record.id
-            return Caller(request.raw_path, headers, peer)
-        if self.tenants is None:
-            return Caller(request.raw_path, headers)
-        tenant = self.tenants.identify(request)
-        record.tenant = tenant.name
-        return Caller(record.route, isolation.confine_headers(request.raw_headers, headers.read, tenant), None, tenant)
+        if TOKEN in headers.read and is_among(headers.read[TOKEN], self._peer_tokens):
+            context.peer = read_request(headers.read)
+        if context.peer is not None:
+            record.id = context.peer.request_id or record.id
+        elif self.tenants is not None:
+            self.confine(context, self.tenants.identify(context.raw_headers, context.remote))
 
-    def is_peer(self, request: web.BaseRequest) -> bool:
-        return is_among(request.headers.get(PEER_TOKEN_HEADER, "").encode(errors="replace"), self._peer_tokens)
+    def confine(self, context: RequestContext, tenant: Tenant) -> None:
+        context.tenant, context.record.tenant, context.target = tenant, tenant.name, context.record.route
+        context.headers = isolation.confine_headers(context.raw_headers, context.headers.read, tenant)
 
-    async def read(self, api: Api | None, caller: Caller, body: bytes, record: RequestRecord) -> Order:
-        """`api` is None for a route that is only forwarded. Raises `RefusedError`."""
-        if caller.peer is not None:
-            order = Order(
-                api, self._take_from_peer(api, caller.peer, body, record), caller.target, caller.headers, body
-            )
+    def is_peer(self, headers: RawHeaders) -> bool:
+        return any(is_among(token, self._peer_tokens) for token in values_of(headers, TOKEN)[:1])
+
+    async def read(self, context: RequestContext) -> None:
+        """From the body, make what the scheduler is asked and what the engine is sent. Raises `RefusedError`."""
+        body, peer = context.body or b"", context.peer
+        if peer is not None:
+            self._read_from_peer(context, peer, body)
         else:
-            order = await self._take_from_client(api, caller, body, record)
-        if BARRED in caller.headers.read:
-            named = caller.headers.read[BARRED].decode(errors="replace").split(",")
-            order.ask.barred_engines |= frozenset(named[:_MAX_BARS])
-        record.prompt_tokens = order.ask.prompt.length
-        wants_usage = self._pools[order.ask.pool].request_usage and api in (Api.CHAT, Api.COMPLETIONS)
-        if wants_usage and (spliced := ask_for_usage(order.body)) is not None:
-            order.body, order.removes_usage = spliced, True
-        return order
+            body = await self._read_from_client(context, body)
+        wanted = context.wanted
+        if BARRED in context.headers.read:
+            bars = frozenset(context.headers.read[BARRED].decode(errors="replace").split(",")[:_MAX_BARS])
+            wanted.barred_engines |= bars if peer is None else legacy.completed_bars(peer.choice, wanted.route, bars)
+        context.record.prompt_tokens = wanted.prompt.length
+        wants_usage = self._pools[wanted.pool].request_usage and context.api in (Api.CHAT, Api.COMPLETIONS)
+        if wants_usage and (spliced := ask_for_usage(body)) is not None:
+            body, context.removes_usage = spliced, True
+        context.body = body
 
-    def _take_from_peer(self, api: Api | None, peer: FromPeer, body: bytes, record: RequestRecord) -> PlacementRequest:
+    def _read_from_peer(self, context: RequestContext, peer: FromPeer, body: bytes) -> None:
+        api, record = context.api, context.record
         model = self._resolve(peer.model if len(self._pools) > 1 else None, record)
-        is_follow_up = api is Api.RESPONSES and b"previous_response_id" in body
-        return PlacementRequest(
-            model.pool,
-            Prompt.unread(Scope(model.base, peer.adapter), peer.prompt_tokens),
-            record.id,
-            peer.streams,
-            priority=peer.priority,
-            is_response=api is Api.RESPONSES,
-            previous_response=_previous_response(_fields(api, body) or {}) if is_follow_up else None,
-            choice=peer.choice,
-        )
+        prompt = Prompt.unread(Scope(model.base, peer.adapter), peer.prompt_tokens)
+        context.wanted = wanted = PlacementRequest(model.pool, prompt, record.id, record.route, peer.streams)
+        wanted.priority, wanted.choice = peer.priority, peer.choice
+        if api is Api.RESPONSES and legacy.leaves_choices(peer.choice) and b"previous_response_id" in body:
+            wanted.previous_response = _previous_response(_fields(api, body) or {})
 
-    async def _take_from_client(self, api: Api | None, caller: Caller, body: bytes, record: RequestRecord) -> Order:
-        tenant, parsed = caller.tenant, _fields(api, body)
+    async def _read_from_client(self, context: RequestContext, body: bytes) -> bytes:
+        api, record, tenant, parsed = context.api, context.record, context.tenant, _fields(context.api, body)
         fields = {} if parsed is None else parsed
         name = bodies.text_of(fields, "model") or None
         model = self._resolve(name, record)
-        sealed_previous = None
         if tenant is not None:
-            sealed_previous = _previous_response(fields)
+            context.sealed_previous = _previous_response(fields)
             self._check_adapters(tenant, name, model.adapter, bodies.text_of(fields, "lora_path"))
             if parsed is None and (body or api is not None):
                 raise isolation.cannot_salt("its body is not a JSON object")
             refuses_salt = model.pool in self._strict_pools and api not in (Api.CHAT, None)
-            body = body and isolation.confine_body(body, fields, tenant, salted=not refuses_salt)
+            context.body = body = body and isolation.confine_body(body, fields, tenant, salted=not refuses_salt)
         prompt = await self._read_prompt(api, parsed, len(body), model, record)
-        ask = PlacementRequest(model.pool, prompt, record.id, fields.get("stream") is True)
+        wanted = PlacementRequest(model.pool, prompt, record.id, record.route, fields.get("stream") is True)
+        most = fields.get("max_tokens") or fields.get("max_completion_tokens") or fields.get("max_output_tokens")
+        wanted.max_output_tokens = most if type(most) is int and 0 < most < 2**31 else None
         if api is Api.RESPONSES:
-            ask.is_response, ask.previous_response = True, _previous_response(fields)
+            wanted.previous_response = _previous_response(fields)
         if tenant is not None and self.tenants is not None:
-            ask.tenant, ask.priority, ask.share = tenant.name, tenant.allowance.priority, tenant.allowance.share
-            ask.barred_engines = self.tenants.barred_engines(api)
-        if caller.headers.read or "conversation_params" in fields or self._dialects[model.pool] == "trtllm":
-            self._steer(ask, fields, caller.headers)
-        return Order(api, ask, caller.target, caller.headers, body, False, tenant, sealed_previous)
+            allowance = tenant.allowance
+            wanted.tenant, wanted.priority, wanted.share = tenant.name, allowance.priority, allowance.share
+            wanted.barred_engines = self.tenants.barred_engines(api)
+        if context.headers.read or "conversation_params" in fields or self._dialects[model.pool] == "trtllm":
+            self._steer(wanted, fields, context.headers)
+        context.wanted = wanted
+        return body
 
     def _check_adapters(self, tenant: Tenant, model: str | None, *adapters: str | None) -> None:
         """Whatever the pool's dialect, there may be an engine that reads the model as base:adapter."""
@@ -178,14 +139,17 @@ class Intake:
             return Prompt(scope._replace(adapter=f"{scope.adapter}\0{extra_key}"), prompt.tokens, prompt.length, 0)
         return prompt
 
-    def _steer(self, ask: PlacementRequest, fields: dict[str, Any], headers: Headers) -> None:
+    def _steer(self, wanted: PlacementRequest, fields: dict[str, Any], headers: Headers) -> None:
         """Add the client's pin and conversation."""
-        read, scope = headers.read, ask.prompt.scope
+        read, scope = headers.read, wanted.prompt.scope
         if self.config.trust_client_pins and PIN in read:
-            ask.pin, ask.strict = read[PIN].decode(errors="replace"), read.get(STRICT, b"").lower() in (b"true", b"1")
+            wanted.pin, wanted.strict = (
+                read[PIN].decode(errors="replace"),
+                read.get(STRICT, b"").lower() in (b"true", b"1"),
+            )
         if conversation := bodies.conversation_id(fields, read):
-            ask.conversation = bodies.conversation_key(conversation, scope)
-        elif self._dialects[ask.pool] == "trtllm" and (opening := bodies.opening_of(fields)):
+            wanted.conversation = bodies.conversation_key(conversation, scope)
+        elif self._dialects[wanted.pool] == "trtllm" and (opening := bodies.opening_of(fields)):
             # The server chooses among its ranks itself, and keeps a conversation together only if it has an id.
             headers.passed += b"x-session-id: %x\r\n" % bodies.conversation_key(opening, scope)
 

@@ -6,8 +6,9 @@ from typing import Any
 import msgspec
 
 from adp_router.messages.errors import RefusedError
+from adp_router.peer.headers import BARRED
 from adp_router.request.bodies import raw_fields
-from adp_router.request.headers import BARRED, CONVERSATIONS, REQUEST_ID, Headers
+from adp_router.request.headers import CONVERSATIONS, REQUEST_ID, Headers, RawHeaders
 from adp_router.request.tenants import Tenant
 
 STEERING_FIELDS = frozenset(
@@ -30,7 +31,7 @@ _LONGEST_ID_BYTES = 512
 _MAX_FIELDS = 1024
 
 
-def confine_headers(raw: tuple[tuple[bytes, bytes], ...], read: dict[bytes, bytes], tenant: Tenant) -> Headers:
+def confine_headers(raw: RawHeaders, read: dict[bytes, bytes], tenant: Tenant) -> Headers:
     """Only known headers go on, as any other might mean something to an engine."""
     lines = [b"%b: %b\r\n" % header for header in raw if header[0].lower() in PASSED_HEADERS]
     lines.append(b"content-type: application/json\r\n")

@@ -30,9 +30,9 @@ class StreamForm(NamedTuple):
 
 
 _ERROR = {"message": _CUT, "type": "server_error", "param": None, "code": "stream_cut"}
-_OPENAI = StreamForm(b"", (b"\ndata: [DONE]", b"\ndata:[DONE]"), b"data: %b\n\n" % orjson.dumps({"error": _ERROR}))
+_OPENAI = StreamForm(b"data:", (b"\ndata: [DONE]", b"\ndata:[DONE]"), b"data: %b\n\n" % orjson.dumps({"error": _ERROR}))
 STREAM_FORMS: dict[Api | None, StreamForm] = {
-    None: _OPENAI._replace(end_marks=(b"",)),
+    None: _OPENAI._replace(first_token_mark=b"", end_marks=(b"",)),
     Api.CHAT: _OPENAI,
     Api.COMPLETIONS: _OPENAI,
     Api.EMBEDDINGS: _OPENAI,

@@ -7,15 +7,13 @@ from contextlib import suppress
 from ipaddress import IPv6Address, ip_address
 from typing import NamedTuple
 
-from aiohttp import web
-
 from adp_router.config.salts import bars_on
 from adp_router.config.tenants import Allowance, TenantsConfig
 from adp_router.messages.errors import RefusedError
 from adp_router.prompts.apis import Api
-from adp_router.request.headers import bearer_token
+from adp_router.request.headers import RawHeaders, bearer_token, values_of
 
-_NAME = re.compile(r"[!-+\--~]{1,128}")  # no comma, with which proxies join repeated headers
+_NAME = re.compile(rb"[!-+\--~]{1,128}")  # no comma, with which proxies join repeated headers
 _ABSENT = b"\xff" * 8
 _SEAL_CHARS = 24
 
@@ -61,16 +59,15 @@ class Tenants:
         self._private_adapters = {adapter for entry in config.keys for adapter in entry.adapters}
         self._barred = {api: bars_on(api.value, config.allow_unsalted) for api in Api}
 
-    def identify(self, request: web.BaseRequest) -> Tenant:
+    def identify(self, headers: RawHeaders, remote: str | None) -> Tenant:
         """Raises `RefusedError`."""
-        headers, gateway = request.headers, self._config.gateway
-        offered = bearer_token(request), headers.get("x-api-key", "").encode(errors="replace")
-        keys = [_digest(key) for key in offered if key]
-        if gateway is not None and gateway.header in headers and self._is_gateway(request, keys):
-            names = headers.getall(gateway.header)
+        gateway = self._config.gateway
+        keys = [_digest(key) for key in (bearer_token(headers), *values_of(headers, b"x-api-key")[:1]) if key]
+        names = [] if gateway is None else values_of(headers, gateway.header.lower().encode())
+        if gateway is not None and names and self._is_gateway(remote, keys):
             if len(names) > 1 or not _NAME.fullmatch(names[0]):
                 raise RefusedError(400, "invalid_tenant", f"The header {gateway.header} does not hold one name.")
-            return self.named(names[0])
+            return self.named(names[0].decode())
         for key in keys:
             if key in self._of_key:
                 return self._of_key[key]
@@ -86,14 +83,14 @@ class Tenants:
     def barred_engines(self, api: Api | None) -> frozenset[str]:
         return frozenset() if api is None else self._barred[api]
 
-    def _is_gateway(self, request: web.BaseRequest, keys: list[bytes]) -> bool:
+    def _is_gateway(self, remote: str | None, keys: list[bytes]) -> bool:
         """By every proof that is configured."""
         gateway = self._config.gateway
         assert gateway is not None
         if gateway.tokens and self._gateway_tokens.isdisjoint(keys):
             return False
         with suppress(ValueError):
-            address = ip_address(request.remote or "")
+            address = ip_address(remote or "")
             if isinstance(address, IPv6Address):
                 address = address.ipv4_mapped or address
             if any(address in network for network in gateway.networks):

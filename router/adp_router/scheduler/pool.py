@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+import time
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import count
@@ -19,15 +20,22 @@ from adp_router.config.schema import Config, EndpointConfig, PoolConfig
 from adp_router.config.tls import EndpointTls
 from adp_router.discovery.searches import Discovery
 from adp_router.dispatch.dispatcher import Dispatcher
+from adp_router.dispatch.jobs import Job, Lease
 from adp_router.engines.client import CallError, Client
 from adp_router.engines.registry import ENGINES
 from adp_router.fleet.feeds import Feeds
 from adp_router.fleet.fleet import Fleet
-from adp_router.fleet.ranks import Endpoint, Rank
+from adp_router.fleet.health import Outage
+from adp_router.fleet.ranks import Endpoint
 from adp_router.health.monitor import Monitor
-from adp_router.health.outliers import Standing
+from adp_router.health.outliers import Failure, OutlierDetector
+from adp_router.health.silence import SilenceDetector
 from adp_router.messages.catalog import Listing
+from adp_router.messages.placement import Address
+from adp_router.messages.results import Result
+from adp_router.messages.table import RankTable
 from adp_router.observe.audit import Audit
+from adp_router.peer import table
 from adp_router.probe.prober import Prober
 from adp_router.prompts.apis import Api
 from adp_router.scheduler.queue import Queue
@@ -59,6 +67,7 @@ class Pool:
     def __init__(self, config: PoolConfig, settings: Config, shared: Shared) -> None:
         self._shared = shared
         self._settings = settings
+        self.unix_offset_s = time.time() - shared.clock()
         self._tasks = Tasks()
         self._turns = count()
         self._has_started = False
@@ -66,14 +75,16 @@ class Pool:
         self._discovery = Discovery(self._set_endpoints)
         self._monitor_of: dict[Endpoint, Monitor] = {}
         self._watching: dict[Endpoint, list[asyncio.Task[None]]] = {}
-        self._leaving: set[Endpoint] = set()
-        """Removed, and still with requests."""
-        self.fleet = fleet = Fleet(config, shared.table)
+        self._table: RankTable | None = None
+        self._addresses: dict[Endpoint, Address] = {}
+        self.fleet = fleet = Fleet(config, shared.table, shared.clock)
+        fleet.watchers.append(self._addresses.clear)
         self.dispatcher = Dispatcher(fleet, Random())
         self.prober = Prober(fleet, shared.session, shared.router_id, shared.metrics, shared.clock)
         self.queue = Queue(self.dispatcher, self.prober, settings.limits.queue, settings.timeouts.queue, shared.clock)
         self.audit = Audit(fleet, shared.metrics)
-        self.standing = Standing(fleet, settings.health, shared.clock)
+        self.outliers = OutlierDetector(fleet, settings.health, self._count_ejection)
+        self.silence = SilenceDetector(fleet, self.outliers)
         folder = None if settings.snapshots is None else Path(settings.snapshots.folder)
         self.feeds = Feeds(fleet, shared.zmq_context, shared.metrics, folder)
 
@@ -83,8 +94,8 @@ class Pool:
 
     def configure(self, config: PoolConfig, settings: Config, contexts: Mapping[EndpointTls, SSLContext]) -> None:
         self._settings, self._contexts = settings, contexts
-        self.fleet.config = config
-        self.standing.config = settings.health
+        self.fleet.config, self.fleet.slow_start_s = config, settings.health.slow_start
+        self.outliers.config = settings.health
         self.queue.set_limits(settings.limits.queue, settings.timeouts.queue)
         self._discovery.configure(config.endpoints)
         self._set_endpoints()
@@ -117,15 +128,33 @@ class Pool:
 
     def listing(self) -> Listing:
         fleet = self.fleet
-        healthy = {endpoint.config.url for endpoint in fleet.endpoints if endpoint.healthy}
-        frozen_urls = _frozen_urls(fleet.endpoints) | (_frozen_urls(self._leaving) - healthy)
+        self._table = table.write(fleet, self._shared.router_id, self._table)
         is_ready = fleet.is_ready and not self._is_looking
-        is_frozen = bool(frozen_urls) and healthy <= frozen_urls
-        return Listing(fleet.config.model, fleet.config.dialect, fleet.adapters, is_ready, frozen_urls, is_frozen)
+        stalled = [rank.is_stalled for rank in fleet.ranks if rank.outage is None or rank.is_stalled]
+        is_frozen = bool(stalled) and all(stalled)
+        return Listing(fleet.config.model, fleet.config.dialect, fleet.adapters, is_ready, is_frozen, self._table)
 
-    def blame(self, rank: Rank) -> None:
-        if self.standing.note_failure(rank):
-            self._shared.metrics.ejections(self.fleet.name, rank.endpoint.name).inc()
+    def address_of(self, endpoint: Endpoint) -> Address:
+        address = self._addresses.get(endpoint)
+        if address is None or address.peer_token != endpoint.peer_token:
+            config = endpoint.config
+            address = Address(config.url, config.api_key, config.tls_in_use, endpoint.is_sidecar, endpoint.peer_token)
+            self._addresses[endpoint] = address
+        return address
+
+    def note_failure(self, job: Job, lease: Lease, result: Result) -> Failure:
+        """A front judges the ranks that it chooses, so its sidecar does not."""
+        if job.front is not None:
+            return Failure(lease.rank, result)
+        if result is Result.CLIENT_LEFT and not lease.saw_first_token:
+            self.silence.abandoned(job, lease, self._shared.clock())
+        elif result is Result.REFUSED and (monitor := self._monitor_of.get(lease.rank.endpoint)):
+            monitor.doubt_table()
+        return self.outliers.failed(lease.rank, result, is_for_adapter=job.prompt.scope.adapter is not None)
+
+    def review_health(self) -> None:
+        self.outliers.tick()
+        self.silence.tick(job for job in self.dispatcher.leased if job.front is None)
 
     async def tokenize(self, api: Api, body: dict[str, Any]) -> Sequence[int]:
         healthy = [monitor for monitor in self.monitors if monitor.endpoint.healthy]
@@ -141,21 +170,21 @@ class Pool:
             endpoint = known.get((_identity(config), incarnation))
             if endpoint is None:
                 endpoint = fleet.new_endpoint(config)
-                endpoint.incarnation, endpoint.joins_late = incarnation, fleet.is_ready and not self._is_looking
+                endpoint.incarnation = incarnation
+                endpoint.outage = Outage.ADDED if fleet.is_ready and not self._is_looking else Outage.STARTING
             endpoint.config = config
             endpoint.ssl = None if config.tls_in_use is None else self._contexts[config.tls_in_use]
             monitor = earlier.pop(endpoint) if endpoint in earlier else self._new_monitor(endpoint)
             self._monitor_of[endpoint] = monitor
             monitor.config = health
             monitor.engine.client.set_access(config.api_key, health.timeout, endpoint.ssl)
-        self._leaving.update(earlier)
         fleet.set_endpoints(list(self._monitor_of))
         for endpoint, monitor in earlier.items():
             _log.info("Endpoint %s is removed.", endpoint.name)
             for task in self._watching.pop(endpoint, ()):
                 task.cancel()
             self._tasks.start(self.feeds.follow(endpoint, monitor.engine.client, ()))
-            self._tasks.start(self._watch_removed(monitor))
+            self._tasks.keep(partial(monitor.watch_leaving, partial(self._is_in_use, endpoint)))
         if self._has_started:
             self._watch_endpoints()
 
@@ -167,20 +196,14 @@ class Pool:
     def _watch_endpoints(self) -> None:
         for endpoint, monitor in self._monitor_of.items():
             if endpoint not in self._watching:
-                self._watching[endpoint] = [*map(self._tasks.keep, (monitor.watch_health, monitor.watch_load))]
+                loops = monitor.watch_health, monitor.watch_load, *[monitor.watch_table] * endpoint.is_sidecar
+                self._watching[endpoint] = [*map(self._tasks.keep, loops)]
 
-    async def _watch_removed(self, monitor: Monitor) -> None:
-        endpoint = monitor.endpoint
+    def _is_in_use(self, endpoint: Endpoint) -> bool:
+        return any(job.lease is not None and job.lease.rank.endpoint is endpoint for job in self.dispatcher.leased)
 
-        def is_in_use() -> bool:
-            return any(job.lease is not None and job.lease.rank.endpoint is endpoint for job in self.dispatcher.leased)
-
-        try:
-            await monitor.watch_leaving(is_in_use)
-        finally:
-            self._leaving.discard(endpoint)
-        if endpoint.is_frozen:
-            self.fleet.refresh()
+    def _count_ejection(self, endpoint: Endpoint) -> None:
+        self._shared.metrics.ejections(self.fleet.name, endpoint.name).inc()
 
     async def _await_first_look(self) -> None:
         """The pool is not ready before this, or its first requests would all go to the endpoint that answered first."""
@@ -192,13 +215,13 @@ class Pool:
                 for monitor in self.monitors:
                     await monitor.has_checked.wait()
         self._is_looking = False
-        self.fleet.refresh()
+        self.fleet.refresh_health()
 
     async def _tick(self) -> None:
         while True:
             await asyncio.sleep(_TICK_S)
             self.audit.tick(self._shared.clock())
-            self.standing.tick()
+            self.review_health()
             if (chunks := self.fleet.stores.chunks) is not None:
                 chunks.directory.compact()
 
@@ -214,11 +237,6 @@ class Pool:
         while True:
             await asyncio.sleep(interval_s)
             await asyncio.shield(self.feeds.save())  # a write that has begun ends before the last one starts
-
-
-def _frozen_urls(endpoints: Collection[Endpoint]) -> frozenset[str]:
-    replicas = {endpoint.replica for endpoint in endpoints if endpoint.is_frozen}
-    return frozenset(endpoint.config.url for endpoint in endpoints if endpoint.replica in replicas)
 
 
 def _identity(config: EndpointConfig) -> Hashable:

@@ -1,190 +1,147 @@
-"""The one holder of all that decisions depend on. Request handlers know it as a `SchedulerLink`."""
+"""Places each request's attempts, and learns from how they end. HTTP workers know it as a `SchedulerLink`."""
 
 import asyncio
-import secrets
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from ssl import SSLContext
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import zmq.asyncio
 
-from adp_router.cache.table import BlockTable
 from adp_router.config.schema import Config
 from adp_router.config.tenants import Allowance
-from adp_router.config.tls import EndpointTls
 from adp_router.dispatch.jobs import Job
-from adp_router.engines.client import CallError, open_session
+from adp_router.engines.client import CallError
 from adp_router.fleet.fleet import Fleet
 from adp_router.fleet.matching import ProbeReport
-from adp_router.fleet.ranks import Endpoint, Rank
-from adp_router.messages.catalog import Catalog
+from adp_router.fleet.ranks import Rank
+from adp_router.health.outliers import Failure
 from adp_router.messages.errors import RefusedError
 from adp_router.messages.link import Vitals
-from adp_router.messages.placement import Address, FrontChoice, Outcome, Placement, PlacementRequest
+from adp_router.messages.placement import FrontChoice, Placement, PlacementRequest, RankLease
 from adp_router.messages.record import RequestRecord
+from adp_router.messages.results import RULES, Blame, Cost, Outcome, Result
 from adp_router.observe.requests import RequestTelemetry
+from adp_router.peer import legacy
 from adp_router.prompts.apis import Api
 from adp_router.scheduler.models import list_models
-from adp_router.scheduler.pool import Pool, Shared
+from adp_router.scheduler.pool import Pool
+from adp_router.scheduler.pools import Contexts, Pools
 from adp_router.scheduler.probed import ProbedPrompts
-from adp_router.scheduler.targeting import find_rank, target
+from adp_router.scheduler.targeting import chosen_rank, pinned_rank, target
 from adp_router.scheduler.tenant_limits import TenantLimits
-from adp_router.telemetry.tasks import Tasks
-
-Contexts = Mapping[EndpointTls, SSLContext]
 
 _MAX_RESPONSE_IDS = 100_000
-_FIRST_CHECKS_S = 1.0
-_RELOAD_CHECKS_S = 3.0
 _CURED_BY_CHECKS = ("no_healthy_rank", "unknown_rank", "model_not_found")
-_FREE_RETRIES = ("connect", "response_elsewhere")  # no engine has worked on the request
+_RESPONSES = Api.RESPONSES.value
 
 
-class Scheduler:
+@dataclass(slots=True)
+class _Attempts:
+    """Of one request."""
+
+    request: PlacementRequest
+    pool: Pool
+    job: Job | None = None
+    """That of the attempt which is under way."""
+    failures: tuple[Failure, ...] = ()
+    lacked_budget: bool = False
+    why: str | None = None
+    held_s: float | None = None
+
+    def convict(self) -> None:
+        """The present attempt serves, so the request was not at fault in the earlier ones."""
+        scope = self.request.prompt.scope
+        self.pool.outliers.convict(self.failures, self.request.route, scope.adapter or scope.model)
+        self.failures = ()
+
+
+class Scheduler(Pools):
     def __init__(
         self, config: Config, contexts: Contexts, telemetry: RequestTelemetry, clock: Callable[[], float]
     ) -> None:
-        self.router_id = secrets.token_hex(8)
-        self.table = BlockTable(config.limits.mirror_memory)
+        super().__init__(config, contexts, telemetry, clock)
         self.probed_prompts = ProbedPrompts()
-        self.telemetry = telemetry
-        self.pools: list[Pool] = []
-        self.pool_named: dict[str, Pool] = {}
-        self.catalog = Catalog(self.router_id, {}, is_ready=False)
-        self.watchers: list[Callable[[], None]] = []
-        """Called after each change of a pool, when the catalog is up to date."""
-        session = open_session(config.timeouts.idle_connection)
-        self._shared = Shared(self.router_id, self.table, session, zmq.asyncio.Context(), telemetry.metrics, clock)
         self._clock = clock
-        self._tasks = Tasks()
-        self._leaving: set[Pool] = set()
-        self._has_started = self._has_looked = False
-        self._addresses: dict[Endpoint, Address] = {}
-        self._jobs: dict[int, tuple[Pool, Job]] = {}
-        self.tenant_limits = TenantLimits()
+        self._tenant_limits = TenantLimits()
+        self._attempts: dict[int, _Attempts] = {}
         self._retries_left = float(config.retry.burst)
         self._rank_of_response: OrderedDict[str, Rank] = OrderedDict()
-        self.configure(config, contexts)
-
-    def configure(self, config: Config, contexts: Contexts) -> None:
-        """Take on a configuration in one step. Pools and endpoints that stay keep their leases and mirrors."""
-        self.config = config
-        earlier, self.pool_named = self.pool_named, {}
-        for settings in config.pools:
-            pool = earlier.pop(settings.name, None)
-            if pool is None:
-                pool = Pool(settings, config, self._shared)
-                pool.fleet.watchers.append(self._publish)
-                pool.dispatcher.resting = pool.standing.full_while_warming
-            self.pool_named[settings.name] = pool
-        self.pools = list(self.pool_named.values())
-        for pool, settings in zip(self.pools, config.pools, strict=True):
-            pool.configure(settings, config, contexts)
-            if self._has_started:
-                pool.start()
-        for pool in earlier.values():
-            pool.vacate()
-            self._leaving.add(pool)
-            self._tasks.start(self._retire(pool))
-        if self._has_started:
-            self._first_checks = self._tasks.start(self._await_first_checks(_RELOAD_CHECKS_S))
-
-    def start(self) -> None:
-        self._has_started = True
-        for pool in self.pools:
-            pool.start()
-        self._first_checks = self._tasks.start(self._await_first_checks(_FIRST_CHECKS_S))
-        self._tasks.start(self.telemetry.run(lambda: [pool.dispatcher for pool in self.pools]))
-
-    async def close(self) -> None:
-        await self._tasks.close()
-        for pool in (*self.pools, *self._leaving):
-            await pool.close()
-        await self._shared.session.close()
-        self._shared.zmq_context.destroy(linger=0)
 
     async def admit(self, key: int, tenant: str, allowance: Allowance) -> None:
-        self.tenant_limits.admit(key, tenant, allowance, self._clock())
+        self._tenant_limits.admit(key, tenant, allowance, self._clock())
 
-    async def place(self, key: int, ask: PlacementRequest) -> Placement:
+    async def place(self, key: int, request: PlacementRequest) -> Placement:
+        attempts = self._attempts.get(key)
+        failures = () if attempts is None else attempts.failures
+        if failures and RULES[failures[-1].result].blame is Blame.CLIENT:
+            return Placement([], None)
         while True:
             try:
-                pool, job = self.prepare(ask)
-                if key not in self._jobs:
-                    self._draw_on_budget(ask)
-                self._jobs[key] = pool, job
+                pool, job = self.prepare(request, failures)
+                if attempts is None:
+                    attempts = self._attempts[key] = _Attempts(request, pool)
+                    self._retries_left = min(self._retries_left + self.config.retry.budget, self.config.retry.burst)
+                elif attempts.job is None and failures and not self._pay_for_retry(attempts):
+                    return Placement([], None)
+                attempts.pool, attempts.job = pool, job
                 await pool.queue.lease(job)
-                break
+                return Placement([self._grant(attempts, job)], job.fallback)
             except RefusedError as error:
                 if self._first_checks.done() or error.code not in _CURED_BY_CHECKS:
                     raise
             # A new configuration has replaced endpoints, which are down only until their first check.
             await asyncio.wait([self._first_checks])
-            if ask.pool not in self.pool_named and (model := self.catalog.resolve(ask.prompt.scope.model or None)):
-                ask.pool = model.pool
-        lease = job.lease
-        assert lease is not None
-        rank, endpoint, matched = lease.rank, lease.rank.endpoint, lease.matched_tokens
-        if ask.is_response and len(endpoint.ranks) > 1 and not endpoint.pins_responses:
-            job.is_pinned = False
-            if endpoint.pins_responses is False:
-                matched = pool.dispatcher.surely_matched(job)
-        self.telemetry.placed(pool.fleet, pool.feeds, job, ask, matched)
-        del lease.verdict  # the telemetry keeps it within a budget, and a lease may last for minutes
-        is_sidecar = endpoint.config.engine == "adp-router"
-        needs_pin = is_sidecar or endpoint.first_rank or rank.number or len(endpoint.ranks) > 1
-        return Placement(
-            rank.id,
-            self._address_of(endpoint),
-            endpoint.first_rank + rank.number if needs_pin else None,
-            matched,
-            job.fallback,
-            is_sidecar,
-            endpoint.peer_token,
-            job.ticket,
-            max(pool.fleet.config.policy.max_hold - (lease.placed_s - job.arrived_s), 0),
-        )
+            model = self.catalog.resolve(request.prompt.scope.model or None)
+            if model is not None and request.pool not in self.pool_named:
+                request.pool = model.pool
 
     def first_token(self, key: int) -> None:
-        pool, job = self._jobs[key]
-        pool.dispatcher.first_token(job, self._clock())
+        attempts, now_s = self._attempts[key], self._clock()
+        pool, job = attempts.pool, attempts.job
+        assert job is not None
+        assert job.lease is not None
+        pool.dispatcher.first_token(job, now_s)
+        pool.silence.answered(job, job.lease, now_s)
+        if attempts.failures:
+            attempts.convict()
         if self.config.record is None:  # a stream may last for minutes, and only the recorder needs other keys
             job.prompt.shed_tokens()
         pool.queue.wake()
 
     def settle(self, key: int, outcome: Outcome) -> None:
-        pool, job = self._jobs.pop(key, (None, None))
-        if pool is None or job is None:
+        attempts, now_s = self._attempts.get(key), self._clock()
+        if attempts is None or attempts.job is None:
             return
-        lease, usage, now_s = job.lease, outcome.usage, self._clock()
-        if lease is not None and usage is not None:
-            pool.standing.note_success(lease.rank)
-            pool.audit.record(job, lease, usage, now_s)
-            self.telemetry.served(pool.fleet, job, usage)
-            if outcome.response_id is not None:
-                self._rank_of_response[outcome.response_id] = lease.rank
-                if len(self._rank_of_response) > _MAX_RESPONSE_IDS:
-                    self._rank_of_response.popitem(last=False)
-        pool.dispatcher.release(job, usage, now_s)
-        if lease is not None and outcome.is_fault:
-            pool.blame(lease.rank)
+        pool, job, lease, result = attempts.pool, attempts.job, attempts.job.lease, outcome.result
+        attempts.job = None
+        if lease is not None and result is Result.SERVED:
+            if lease.prefilling:
+                pool.silence.answered(job, lease, now_s)
+            pool.outliers.served(lease.rank, now_s)
+            if attempts.failures:
+                attempts.convict()
+            self._learn(pool, job, outcome, now_s)
+        pool.dispatcher.release(job, outcome.usage, now_s)
+        if lease is not None and result is not Result.SERVED:
+            attempts.failures += (pool.note_failure(job, lease, result),)
         pool.queue.wake()
 
-    def finish(self, key: int, record: RequestRecord) -> None:
-        self.tenant_limits.release(key)
-        self.telemetry.finished(record)
-        erred = record.erred_ranks
-        # Only another rank's success shows that a 500 was not the request's own fault, if there can be another.
-        if (
-            erred
-            and (record.status == 200 or self.config.retry.attempts == 1)
-            and (pool := self.pool_named.get(record.pool))
-        ):
-            for rank in [rank for rank in pool.fleet.ranks if rank.id in erred]:
-                pool.blame(rank)
+    def finish(self, key: int, record: RequestRecord | None) -> None:
+        """With no record, its worker has died."""
+        self._tenant_limits.release(key)
+        attempts = self._attempts.pop(key, None)
+        if attempts is not None and attempts.failures:
+            attempts.pool.outliers.weigh(attempts.failures, lacked_budget=attempts.lacked_budget)
+        if record is not None:
+            self.telemetry.finished(record, *((attempts.why, attempts.held_s) if attempts else (None, None)))
+
+    async def review(self, flowing: Sequence[int], movable: Sequence[int]) -> list[int]:
+        now_s = self._clock()
+        for attempts in filter(None, map(self._attempts.get, flowing)):
+            if attempts.job is not None and attempts.job.lease is not None:
+                attempts.pool.silence.heard(attempts.job.lease.rank, now_s)
+        return [key for key in movable if key in self._attempts and self._should_move(self._attempts[key], now_s)]
 
     def report(self, vitals: Vitals, worker: int = 0) -> None:
         self.telemetry.worker_reported(worker, *vitals)
@@ -197,78 +154,99 @@ class Scheduler:
             raise CallError("the pool is gone")
         return await self.pool_named[pool].tokenize(api, body)
 
-    def prepare(self, ask: PlacementRequest) -> tuple[Pool, Job]:
-        """The job for a request, which nothing holds yet."""
-        pool = self.pool_named.get(ask.pool)
+    def prepare(self, request: PlacementRequest, failures: Sequence[Failure] = ()) -> tuple[Pool, Job]:
+        """The job for an attempt, which nothing holds yet."""
+        pool = self.pool_named.get(request.pool)
         if pool is None:
             raise RefusedError(404, "model_not_found", "The model is no longer served here.")
         job = Job(
-            prompt=ask.prompt,
+            prompt=request.prompt,
             arrived_s=self._clock(),
-            conversation=ask.conversation,
-            streams=ask.streams,
-            tenant=ask.tenant,
-            priority=ask.priority,
-            share=ask.share,
+            conversation=request.conversation,
+            streams=request.streams,
+            max_output_tokens=request.max_output_tokens,
+            tenant=request.tenant,
+            priority=request.priority,
+            share=request.share,
         )
-        if ask.choice is not None:
-            self._follow_choice(pool.fleet, job, ask.choice)
-        elif ask.pin is not None:
-            job.pin, job.strict = find_rank(pool.fleet, ask.pin), ask.strict
-        if ask.tried:
-            job.max_hold_s = 0.0  # it has waited once
-        home = None if ask.previous_response is None else self._rank_of_response.get(ask.previous_response)
-        target(pool.fleet, job, ask, home)
+        if request.choice is not None:
+            self._follow_choice(pool.fleet, job, request.choice)
+        elif request.pin is not None:
+            job.pin, job.strict = pinned_rank(pool.fleet, request.pin), request.strict
+        if failures:
+            job.max_hold_s, job.retry = 0.0, RULES[failures[-1].result].label  # it has waited once
+        home = None if request.previous_response is None else self._rank_of_response.get(request.previous_response)
+        target(pool.fleet, pool.outliers, job, request, home, failures)
         return pool, job
 
-    def _address_of(self, endpoint: Endpoint) -> Address:
-        address = self._addresses.get(endpoint)
-        if address is None:
-            config = endpoint.config
-            address = self._addresses[endpoint] = Address(config.url, config.api_key, config.tls_in_use)
-        return address
+    def _grant(self, attempts: _Attempts, job: Job) -> RankLease:
+        pool, lease = attempts.pool, job.lease
+        assert lease is not None
+        rank, endpoint, matched = lease.rank, lease.rank.endpoint, lease.matched_tokens
+        if attempts.request.route == _RESPONSES and len(endpoint.ranks) > 1 and not endpoint.pins_responses:
+            job.is_pinned = False
+            if endpoint.pins_responses is False:
+                matched = pool.dispatcher.surely_matched(job)
+        attempts.why = self.telemetry.placed(pool.fleet, pool.feeds, job, attempts.request, matched)
+        attempts.held_s = held_s = lease.verdict.held_s
+        del lease.verdict  # the telemetry keeps it within a budget, and a lease may last for minutes
+        is_sidecar = endpoint.is_sidecar
+        number = rank.number if is_sidecar else endpoint.first_rank + rank.number
+        return RankLease(
+            rank.id,
+            pool.address_of(endpoint),
+            number if is_sidecar or number or len(endpoint.ranks) > 1 else None,
+            rank.remote_id,
+            matched,
+            job.ticket,
+            held_s,
+            max(pool.fleet.config.policy.max_hold - (lease.placed_s - job.arrived_s), 0),
+        )
 
-    def _draw_on_budget(self, ask: PlacementRequest) -> None:
-        settings = self.config.retry
-        if ask.retry is None:
-            self._retries_left = min(self._retries_left + settings.budget, settings.burst)
-        elif ask.retry not in _FREE_RETRIES:
-            if self._retries_left < 1:
-                self.telemetry.metrics.retries_denied(ask.pool).inc()
-                raise RefusedError(503, "retry_budget", "Too many requests are being retried.")
+    def _learn(self, pool: Pool, job: Job, outcome: Outcome, now_s: float) -> None:
+        lease = job.lease
+        assert lease is not None
+        if outcome.usage is not None:
+            pool.audit.record(job, lease, outcome.usage, now_s)
+            self.telemetry.served(pool.fleet, job, outcome.usage)
+        lease.placed_s += outcome.held_s  # the rank had it only from then on
+        lease.was_paused = outcome.was_paused
+        if outcome.response_id is not None:
+            self._rank_of_response[outcome.response_id] = lease.rank
+            if len(self._rank_of_response) > _MAX_RESPONSE_IDS:
+                self._rank_of_response.popitem(last=False)
+
+    def _pay_for_retry(self, attempts: _Attempts) -> bool:
+        if RULES[attempts.failures[-1].result].cost is not Cost.ATTEMPT_AND_BUDGET:
+            return True
+        attempts.lacked_budget = self._retries_left < 1
+        if attempts.lacked_budget:
+            self.telemetry.metrics.retries_denied(attempts.request.pool).inc()
+        else:
             self._retries_left -= 1
+        return not attempts.lacked_budget
+
+    def _should_move(self, attempts: _Attempts, now_s: float) -> bool:
+        """Only if its rank has stopped answering, and one that answers could take it."""
+        job, choice = attempts.job, attempts.request.choice
+        if job is None or (lease := job.lease) is None:
+            return False
+        if choice is not None:
+            return lease.rank.is_stalled and legacy.ends_stalled(choice, self.catalog)
+        if not (lease.rank.is_stalled or attempts.pool.silence.gives_up_on(job, lease, now_s)):
+            return False
+        try:
+            _, retry = self.prepare(attempts.request, (*attempts.failures, Failure(lease.rank, Result.RECALLED)))
+        except RefusedError:
+            return False
+        return not all(rank.health.is_set_aside for rank in retry.ranks or ())
 
     def _follow_choice(self, fleet: Fleet, job: Job, choice: FrontChoice) -> None:
-        if choice.rank >= len(fleet.ranks):  # the front knew this router before a restart, and will go elsewhere
-            raise RefusedError(503, "no_healthy_rank", "The chosen rank is not here.")
-        job.pin, job.strict = fleet.ranks[choice.rank], True
+        job.pin, job.strict = chosen_rank(fleet, choice), True
         job.front, job.max_hold_s = choice.router, choice.max_hold_s
         if (probed := self.probed_prompts.take(choice.router, choice.ticket)) is not None:
             probed.length = job.prompt.length
             job.prompt = probed
         matched = np.zeros(len(fleet.ranks), np.int64)
         job.report = ProbeReport(fleet.layout, matched, np.zeros_like(matched), None)
-        matched[choice.rank] = choice.matched_tokens
-
-    def _publish(self) -> None:
-        self._addresses.clear()
-        listings = {name: pool.listing() for name, pool in self.pool_named.items()}
-        is_ready = self._has_looked and any(listing.is_ready for listing in listings.values())
-        self.catalog = Catalog(self.router_id, listings, is_ready)
-        for watcher in self.watchers:
-            watcher()
-
-    async def _await_first_checks(self, timeout_s: float) -> None:
-        """So that the first requests do not all go to the endpoint that answered first."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(timeout_s):
-                for monitor in [monitor for pool in self.pools for monitor in pool.monitors]:
-                    await monitor.has_checked.wait()
-        self._has_looked = True
-        self._publish()
-
-    async def _retire(self, pool: Pool) -> None:
-        while pool.dispatcher.waiting:  # noqa: ASYNC110 - its queue refuses them within a turn or two
-            await asyncio.sleep(0.01)
-        await pool.close()
-        self._leaving.remove(pool)
+        matched[job.pin.index] = choice.matched_tokens

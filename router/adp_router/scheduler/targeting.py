@@ -1,16 +1,19 @@
-"""Where a request may go, before any policy is asked: by its pin, adapter and salt, and by what has been tried."""
+"""Where a request may go, before any policy is asked: by its pin, adapter and salt, and by what has failed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from adp_router.config.salts import is_barred
 from adp_router.dispatch.jobs import Job
 from adp_router.fleet.fleet import Fleet
-from adp_router.fleet.ranks import GONE, Endpoint, Rank
+from adp_router.fleet.ranks import Endpoint, Rank, Server
+from adp_router.health.outliers import Failure, OutlierDetector
 from adp_router.messages.errors import RefusedError
-from adp_router.messages.placement import PlacementRequest
+from adp_router.messages.placement import FrontChoice, PlacementRequest
+from adp_router.messages.results import RULES, Retry
+from adp_router.peer import legacy
 
 
-def find_rank(fleet: Fleet, pin: str) -> Rank:
+def pinned_rank(fleet: Fleet, pin: str) -> Rank:
     if pin in fleet.ids:
         return fleet.ranks[fleet.ids.index(pin)]
     if pin.isascii() and pin.isdecimal() and len(pin) < 10 and int(pin) < len(fleet.ranks):
@@ -21,71 +24,93 @@ def find_rank(fleet: Fleet, pin: str) -> Rank:
     raise RefusedError(400, "unknown_rank", message)
 
 
-def target(fleet: Fleet, job: Job, ask: PlacementRequest, home: Rank | None) -> None:
-    """Set the job's pin and endpoints. `home` stores the response that it follows."""
-    if ask.previous_response is not None:  # the response matters more than any choice of rank
+def chosen_rank(fleet: Fleet, choice: FrontChoice) -> Rank:
+    """The front may know this router from before a reload or a restart."""
+    if choice.rank_id is None and choice.position < len(fleet.ranks):
+        return fleet.ranks[choice.position]
+    if choice.rank_id in fleet.ids:
+        return fleet.ranks[fleet.ids.index(choice.rank_id)]
+    raise RefusedError(503, "no_healthy_rank", "The chosen rank is not here.")
+
+
+def target(
+    fleet: Fleet,
+    outliers: OutlierDetector,
+    job: Job,
+    request: PlacementRequest,
+    home: Rank | None,
+    failures: Sequence[Failure],
+) -> None:
+    """Set the job's pin and ranks. `home` stores the response that it follows."""
+    may_choose = request.choice is None or legacy.leaves_choices(request.choice)
+    if request.previous_response is not None and may_choose:  # the response matters more than any choice of rank
         job.strict = False
-        if home is not None and home.index != GONE and home in fleet.ranks and fleet.available[home.index]:
-            job.pin, job.strict = (home, True) if home.id not in ask.tried else (None, False)
-    endpoints = fleet.endpoints
-    if ask.barred_engines:
-        endpoints = _isolating(fleet, ask.barred_engines, job.pin if job.strict else None)
-    adapter = ask.prompt.scope.adapter
-    if adapter is not None and adapter not in fleet.config.adapters:
-        endpoints = [endpoint for endpoint in endpoints if endpoint.adapters.get(adapter)] or endpoints
-        if ask.choice is not None and job.pin is not None and job.pin.endpoint not in endpoints:
-            job.pin, job.strict = None, False  # a front knows which sidecar has an adapter, but not which of its ranks
-    if ask.tried:
-        endpoints = _for_retry(fleet, job, ask, endpoints)
-    if endpoints is not fleet.endpoints:
-        job.endpoints = frozenset(endpoints)
+        if home in fleet.ranks and fleet.available[home.index] and all(one.rank is not home for one in failures):
+            job.pin, job.strict = home, True
+    servers, scope = list(fleet.servers), request.prompt.scope
+    if request.barred_engines:
+        servers = _isolating(fleet, request.barred_engines, job.pin if job.strict else None)
+    if scope.adapter is not None and may_choose:
+        is_declared = scope.adapter in fleet.config.adapters
+        servers = [server for server in servers if server.adapters.get(scope.adapter, is_declared)] or servers
+        if request.choice is not None and job.pin is not None and job.pin.server not in servers:
+            job.pin, job.strict = None, False
+    if len(servers) == len(fleet.servers) and not failures and not outliers.missing:
+        return
+    allowed, name = set(servers), scope.adapter or scope.model
+    ranks = [rank for rank in fleet.ranks if rank.server in allowed]
+    if failures:
+        ranks = _for_retry(fleet, outliers, job, ranks, failures)
+    job.ranks = frozenset(
+        _rather(fleet, ranks, lambda rank: (rank.server, request.route, name) not in outliers.missing)
+    )
 
 
-def _isolating(fleet: Fleet, barred_engines: frozenset[str], pin: Rank | None) -> list[Endpoint]:
-    def isolates(endpoint: Endpoint) -> bool:
-        if endpoint.config.engine == "adp-router":  # it knows its engines' releases, and refuses by itself
-            return fleet.config.dialect not in barred_engines
-        return not is_barred(endpoint.config.engine, endpoint.version, barred_engines)
+def _isolating(fleet: Fleet, bars: frozenset[str], pin: Rank | None) -> list[Server]:
+    def isolates(server: Server, endpoint: Endpoint) -> bool:
+        if endpoint.is_sidecar and fleet.config.dialect in bars:
+            return False
+        if endpoint.is_sidecar and endpoint.table is None:  # it would not look at its engines' releases
+            return not is_barred(fleet.config.dialect, None, bars)
+        return not is_barred(server.engine, server.version, bars)
 
-    endpoints = [endpoint for endpoint in fleet.endpoints if isolates(endpoint)]
-    if len(endpoints) == len(fleet.endpoints):
-        return fleet.endpoints
-    if not endpoints or (pin is not None and pin.endpoint not in endpoints):
+    servers = [server for server, endpoint in fleet.servers.items() if isolates(server, endpoint)]
+    if not servers and not fleet.is_ready:  # no release is known before an engine is up
+        raise _nowhere()
+    if not servers or (pin is not None and pin.server not in servers):
         message = "No engine of this model keeps tenants' caches apart on this route. See tenants.allow_unsalted."
         raise RefusedError(403, "isolation_unavailable", message)
-    return endpoints
+    return servers
 
 
-def _for_retry(fleet: Fleet, job: Job, ask: PlacementRequest, endpoints: list[Endpoint]) -> list[Endpoint]:
-    """Another replica, else another rank, else the same one if only its connection broke."""
-    tried = [rank for rank in fleet.ranks if rank.id in ask.tried]
-    if job.strict and job.pin in tried:
-        if ask.retry != "reset":
-            raise _nowhere()
-        return endpoints
-    if job.pin in tried:
-        job.pin = None
-    replicas, asked = {rank.endpoint.replica for rank in tried}, {rank.endpoint for rank in tried}
-    elsewhere = _usable(fleet, endpoints, lambda rank: rank.endpoint.replica not in replicas)
-    elsewhere = elsewhere or _usable(fleet, endpoints, lambda rank: rank.endpoint not in asked)
-    if elsewhere:
-        return elsewhere
-    if ask.retry in ("connect", "timeout", "response_elsewhere"):  # these concern a whole endpoint
+def _for_retry(
+    fleet: Fleet, outliers: OutlierDetector, job: Job, ranks: list[Rank], failures: Sequence[Failure]
+) -> list[Rank]:
+    """Of the ranks that the failures leave, those that have least in common with them."""
+    retry_of = [(failure.rank, RULES[failure.result].retry) for failure in failures]
+    shunned: set[Rank | Server] = {rank.server for rank, retry in retry_of if retry is Retry.OTHER_SERVER}
+    shunned |= {rank for rank, retry in retry_of if retry is Retry.OTHER_RANK}
+    tried = [failure.rank for failure in failures]
+    shunned |= {rank for rank in tried if tried.count(rank) > 1}
+    if job.strict and job.pin is not None:
+        ranks = [job.pin]
+    ranks = [rank for rank in ranks if fleet.available[rank.index] and shunned.isdisjoint((rank, rank.server))]
+    if not ranks:
         raise _nowhere()
-    untried = [rank for endpoint in endpoints for rank in endpoint.ranks if rank not in tried]
-    if usable := [rank for rank in untried if fleet.available[rank.index]]:
-        job.pin = min(usable, key=lambda rank: int(fleet.own[rank.index, 0]))
-    elif ask.retry != "reset" or len(ask.tried) > len(tried):
-        raise _nowhere()
-    return endpoints
-
-
-def _usable(fleet: Fleet, endpoints: list[Endpoint], suits: Callable[[Rank], bool]) -> list[Endpoint]:
-    return [
-        endpoint
-        for endpoint in endpoints
-        if any(fleet.available[rank.index] and suits(rank) for rank in endpoint.ranks)
+    wishes: list[Callable[[Rank], bool]] = [
+        lambda rank: rank not in tried,
+        lambda rank: all(rank.endpoint.replica != other.endpoint.replica for other in tried),
+        lambda rank: all(rank.server is not other.server for other in tried),
+        lambda rank: not outliers.has_failed(rank.server),
+        lambda rank: not outliers.has_failed(rank),
     ]
+    for wish in (lambda rank: not rank.health.is_set_aside, *wishes):
+        ranks = _rather(fleet, ranks, wish)
+    return ranks
+
+
+def _rather(fleet: Fleet, ranks: list[Rank], wish: Callable[[Rank], bool]) -> list[Rank]:
+    return [rank for rank in ranks if fleet.available[rank.index] and wish(rank)] or ranks
 
 
 def _nowhere() -> RefusedError:

@@ -11,8 +11,9 @@ import orjson
 from adp_router.config.tenants import Allowance
 from adp_router.messages.catalog import Catalog
 from adp_router.messages.link import Vitals
-from adp_router.messages.placement import Outcome, Placement, PlacementRequest
+from adp_router.messages.placement import Placement, PlacementRequest
 from adp_router.messages.record import RequestRecord
+from adp_router.messages.results import Outcome
 from adp_router.prompts.apis import Api
 from adp_router.scheduler.scheduler import Scheduler
 from adp_router.workers.channel import Channel
@@ -29,8 +30,8 @@ class RemoteScheduler:
     async def admit(self, key: int, tenant: str, allowance: Allowance) -> None:
         await self.channel.call("admit", key, tenant, allowance)
 
-    async def place(self, key: int, ask: PlacementRequest) -> Placement:
-        return cast(Placement, await self.channel.call("place", key, ask))
+    async def place(self, key: int, request: PlacementRequest) -> Placement:
+        return cast(Placement, await self.channel.call("place", key, request))
 
     def first_token(self, key: int) -> None:
         self.channel.send("first_token", key)
@@ -40,6 +41,9 @@ class RemoteScheduler:
 
     def finish(self, key: int, record: RequestRecord) -> None:
         self.channel.send("finish", key, record)
+
+    async def review(self, flowing: Sequence[int], movable: Sequence[int]) -> list[int]:
+        return list(await self.channel.call("review", flowing, movable))
 
     def report(self, vitals: Vitals) -> None:
         self.channel.send("report", vitals)
@@ -57,13 +61,13 @@ class WorkerSession:
     def __init__(self, scheduler: Scheduler, slot: int) -> None:
         self._scheduler = scheduler
         self._slot = slot
-        self._admitted: set[int] = set()
-        self._placed: set[int] = set()
+        self._open: set[int] = set()
         self.handlers: dict[str, Callable[..., Any]] = {
             "admit": self._admit,
             "place": self._place,
             "first_token": lambda key: scheduler.first_token(self._own(key)),
-            "settle": self._settle,
+            "settle": lambda key, outcome: scheduler.settle(self._own(key), outcome),
+            "review": self._review,
             "finish": self._finish,
             "report": lambda vitals: scheduler.report(vitals, slot),
             "list_models": self._list_models,
@@ -71,30 +75,30 @@ class WorkerSession:
         }
 
     def release_all(self) -> None:
-        while self._placed:
-            self._scheduler.settle(self._own(self._placed.pop()), Outcome())
-        while self._admitted:
-            self._scheduler.tenant_limits.release(self._own(self._admitted.pop()))
+        for key in map(self._own, self._open):
+            self._scheduler.settle(key, Outcome())
+            self._scheduler.finish(key, None)
+        self._open.clear()
 
     def _own(self, key: int) -> int:
         """Each worker counts its keys from 0."""
         return key * _SLOTS + self._slot
 
     async def _admit(self, key: int, tenant: str, allowance: Allowance) -> None:
-        self._admitted.add(key)
+        self._open.add(key)
         await self._scheduler.admit(self._own(key), tenant, allowance)
 
-    async def _place(self, key: int, ask: PlacementRequest) -> Placement:
-        self._placed.add(key)
-        return await self._scheduler.place(self._own(key), ask)
+    async def _place(self, key: int, request: PlacementRequest) -> Placement:
+        self._open.add(key)
+        return await self._scheduler.place(self._own(key), request)
 
     async def _list_models(self, authorization: str | None) -> bytes:
         return orjson.dumps(await self._scheduler.list_models(authorization))
 
-    def _settle(self, key: int, outcome: Outcome) -> None:
-        self._placed.discard(key)
-        self._scheduler.settle(self._own(key), outcome)
+    async def _review(self, flowing: Sequence[int], movable: Sequence[int]) -> list[int]:
+        recalled = await self._scheduler.review([*map(self._own, flowing)], [*map(self._own, movable)])
+        return [key // _SLOTS for key in recalled]
 
     def _finish(self, key: int, record: RequestRecord) -> None:
-        self._admitted.discard(key)
+        self._open.discard(key)
         self._scheduler.finish(self._own(key), record)

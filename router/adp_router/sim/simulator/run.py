@@ -137,7 +137,7 @@ def _fleet(spec: model.FleetSpec, policy: PolicySpec, table: BlockTable) -> Flee
     pool = {"model": _MODEL, "endpoints": endpoints, "policy": policy, "max_probes": spec.max_probes}
     fleet = Fleet(PoolConfig.model_validate(pool), table)
     for endpoint in fleet.endpoints:
-        endpoint.healthy, endpoint.block_size = True, spec.block_size
+        endpoint.outage, endpoint.block_size = None, spec.block_size
         endpoint.capacity_tokens = spec.cache_blocks * spec.block_size
     fleet.refresh()
     return fleet

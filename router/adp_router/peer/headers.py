@@ -1,0 +1,111 @@
+"""The headers by which a front tells its sidecar what it has decided, and the sidecar what came of it."""
+
+from contextlib import suppress
+from functools import lru_cache
+from urllib.parse import quote, unquote
+
+from msgspec import Struct
+
+from adp_router.messages.errors import RefusedError
+from adp_router.messages.placement import FrontChoice, PlacementRequest, RankLease
+from adp_router.messages.results import Result
+from adp_router.peer import legacy
+
+OURS = b"x-adp-"
+TOKEN = b"x-adp-peer-token"
+BARRED = b"x-adp-barred-engines"
+"""It can only narrow where a request goes, so it counts from anyone."""
+RESULT = "x-adp-result"
+
+_HELD = b"x-adp-held-ms"
+_RESULT_OF_CODE = {
+    "upstream_unreachable": Result.UNREACHABLE,
+    "upstream_failed": Result.RESET,
+    "upstream_timeout": Result.TIMEOUT,
+}
+_TOLD = {result.encode(): result for result in (*_RESULT_OF_CODE.values(), Result.REFUSED)}
+_quoted = lru_cache(1024)(quote)
+_MAX_COUNT = 2**31 - 1
+_PRIORITY_OFFSET = 100  # so that the header holds a whole number
+
+
+class FromPeer(Struct):
+    request_id: str
+    model: str | None
+    adapter: str | None
+    prompt_tokens: int
+    streams: bool
+    priority: int
+    choice: FrontChoice
+
+
+def write_request(lease: RankLease, router_id: str, request: PlacementRequest) -> bytes:
+    text = f"{BARRED.decode()}: {','.join(request.barred_engines)}\r\n" if request.barred_engines else ""
+    if lease.address.peer_token is None:
+        return text.encode()
+    if (adapter := request.prompt.scope.adapter) is not None:
+        text += f"x-adp-adapter: {_quoted(adapter[:256])}\r\n"
+    if lease.remote_id is not None:
+        text += f"x-adp-rank-id: {_quoted(lease.remote_id)}\r\n"
+    return (
+        f"x-adp-peer-token: {lease.address.peer_token}\r\n"
+        f"x-adp-router: {router_id}\r\n"
+        f"x-adp-request-id: {request.request_id}\r\n"
+        f"x-adp-model: {_quoted(request.prompt.scope.model[:256])}\r\n"
+        f"x-adp-rank: {lease.pin}\r\n"
+        f"x-adp-ticket: {lease.ticket}\r\n"
+        f"x-adp-prompt-tokens: {request.prompt.length}\r\n"
+        f"x-adp-matched-tokens: {lease.matched_tokens}\r\n"
+        f"x-adp-streams: {request.streams:d}\r\n"
+        f"x-adp-priority: {request.priority + _PRIORITY_OFFSET}\r\n"
+        f"x-adp-max-hold-ms: {int(lease.max_hold_s * 1000)}\r\n{text}"
+    ).encode()
+
+
+def read_request(read: dict[bytes, bytes]) -> FromPeer | None:
+    """Call this only for a peer. None if it has made no choice."""
+    if b"x-adp-rank" not in read:
+        return None
+
+    def count(name: bytes, most: int = _MAX_COUNT, default: bytes = b"0") -> int:
+        value = read.get(OURS + name, default)
+        if not value.isdigit() or len(value) > 20:
+            raise RefusedError(400, "bad_peer_header", f"The header x-adp-{name.decode()} is not a whole number.")
+        return min(int(value), most)
+
+    def word(name: bytes) -> str:
+        return quote(read.get(OURS + name, b"")[:64])
+
+    model, adapter, rank_id = (
+        unquote(read.get(OURS + name, b"")) or None for name in (b"model", b"adapter", b"rank-id")
+    )
+    prompt_tokens = count(b"prompt-tokens")
+    matched_tokens = count(b"matched-tokens", prompt_tokens)
+    hold_s = count(b"max-hold-ms") / 1000
+    choice = FrontChoice(word(b"router"), count(b"rank"), rank_id, count(b"ticket", 2**64), matched_tokens, hold_s)
+    priority = count(b"priority", 2 * _PRIORITY_OFFSET, b"%d" % _PRIORITY_OFFSET) - _PRIORITY_OFFSET
+    return FromPeer(word(b"request-id"), model, adapter, prompt_tokens, bool(count(b"streams")), priority, choice)
+
+
+def result_of_error(status: int, code: str) -> Result | None:
+    """What a sidecar's own error means to its front. None where the status means what it would from an engine."""
+    return _RESULT_OF_CODE.get(code) or (Result.REFUSED if status in (429, 503) else None)
+
+
+def read_result(status: int, headers: dict[bytes, bytes], body: bytes) -> Result | None:
+    """None if the reply is an engine's own."""
+    if (told := headers.get(RESULT.encode())) is not None:
+        return _TOLD.get(told)
+    code = legacy.own_error_code(headers, body)
+    return None if code is None else result_of_error(status, code)
+
+
+def write_hold(held_s: float) -> bytes:
+    return b"%b: %d\r\n" % (_HELD, held_s * 1000)
+
+
+def read_hold(headers: dict[bytes, bytes]) -> float:
+    if _HELD in headers:
+        with suppress(ValueError):
+            return min(max(int(headers[_HELD]), 0), _MAX_COUNT) / 1000
+    return 0.0

@@ -1,0 +1,79 @@
+"""One request, from its arrival to its log line."""
+
+import asyncio
+from dataclasses import dataclass, field
+from itertools import count
+
+from adp_router.messages.errors import RefusedError
+from adp_router.messages.placement import PlacementRequest
+from adp_router.messages.record import RequestRecord
+from adp_router.messages.results import Outcome
+from adp_router.peer.headers import FromPeer
+from adp_router.prompts.apis import Api
+from adp_router.request.buffers import BodyReservation
+from adp_router.request.headers import Headers, RawHeaders
+from adp_router.request.isolation import Sealer
+from adp_router.request.rewriting import Rewriter
+from adp_router.request.tenants import Tenant
+from adp_router.request.usage import UsageRemover
+
+KEYS = count()
+"""Name requests to the scheduler."""
+
+
+@dataclass(slots=True, eq=False)
+class RequestContext:
+    """Each phase fills in its part."""
+
+    record: RequestRecord
+    api: Api | None
+    """None for a route that is only forwarded."""
+    target: str
+    raw_headers: RawHeaders
+    remote: str | None = None
+    """The client's address."""
+    key: int = field(default_factory=KEYS.__next__)
+    task: asyncio.Task[object] | None = None
+    interruption: RefusedError | None = None
+
+    # identify
+    headers: Headers = field(init=False)
+    peer: FromPeer | None = None
+    tenant: Tenant | None = None
+
+    # receive and read
+    body: bytes | None = None
+    """None again once it cannot be sent any more."""
+    reservation: BodyReservation | None = None
+    wanted: PlacementRequest = field(init=False)
+    removes_usage: bool = False
+    sealed_previous: str | None = None
+
+    # send
+    outcome: Outcome | None = None
+    """Of the attempt that is under way, once it is known."""
+    is_sent: bool = False
+
+    def rewriter(self) -> Rewriter | None:
+        """A new one for each reply."""
+        if self.tenant is not None and self.api is Api.RESPONSES:
+            return Sealer(self.tenant, self.wanted.previous_response, self.sealed_previous)
+        return UsageRemover() if self.removes_usage else None
+
+    def drop_body(self) -> None:
+        """There can be no retry now, and a stream may last for minutes."""
+        self.body = None
+        if self.reservation is not None:
+            self.reservation.release()
+
+    def lose_body(self, error: RefusedError) -> None:
+        """To another tenant. A request that is with its engine only loses its retries."""
+        self.body = None
+        if not self.is_sent:
+            self.interrupt(error)
+
+    def interrupt(self, error: RefusedError) -> None:
+        """End the request with this error, in whatever phase it is."""
+        if self.task is not None and self.interruption is None:
+            self.interruption = error
+            self.task.cancel()
