@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import itertools
+import time
 from contextlib import AsyncExitStack
 
 import aiohttp
@@ -11,9 +12,10 @@ import openai
 import pytest
 from aiohttp import web
 
+from adp_router.dispatch.forecast import Forecast
 from tests.support.routers import configuration, load, running
 from tests.support.stubs import RawStub, Stub, never
-from tests.support.topologies import await_states, hang_up, states
+from tests.support.topologies import DONE, ERROR_EVENT, TOKEN_EVENT, await_states, hang_up, serve, states, streaming
 from tests.support.waiting import Clock, until
 from tests.support.wire import CHUNKED_HEAD, chunk, connect, post_head
 
@@ -423,3 +425,149 @@ async def test_a_drained_rank_finishes_its_requests_and_gets_no_more(engines):
         assert {(await router.complete("x")).rank for _ in range(4)} == {"a/0", "a/1"}
         assert (await router.admin("/v1/ranks/a/2/drain", {})).status == 404
         assert (await router.admin("/v1/ranks/a/1/drain", {}, {"sec-fetch-site": "cross-site"})).status == 403
+
+
+@pytest.mark.parametrize(("route", "after_s"), [("/v1/completions", 2), ("/pause", 2), ("/pause", 0)])
+async def test_a_request_that_the_engine_may_have_had_is_not_sent_again_for_free(route, after_s):
+    async def reply(writer):
+        if len(engine.requests) == 1:
+            writer.write(OK)
+            return True
+        clock.now_s += after_s
+        return False
+
+    clock, settings = Clock(), {"forward_routes": ["/pause"], "retry": {"attempts": 3 if route == "/pause" else 1}}
+    async with RawStub(reply) as engine, running(engine.url, clock=clock, **settings) as router:
+        assert [(await router.post({}, route)).status for _ in range(2)] == [200, 502]
+    assert len(engine.requests) == 2
+
+
+@pytest.mark.parametrize("other", ["serves", "fails", "does not stream"])
+async def test_a_stream_whose_head_has_gone_out_is_still_moved_from_a_frozen_replica(engines, other):
+    (frozen, good, *_), clock = engines, Clock()
+    frozen.reply = streaming(then=never)
+    good.reply = {"serves": serve, "fails": answering(500)}.get(other, good.reply)
+    settings = {"health": {"timeout": "2s", "down_after": 1}, "trust_client_pins": True, "clock": clock}
+    async with running(frozen.url, good.url, **settings) as router, connect(router.url) as (reader, writer):
+        writer.write(post_head(15, "x-data-parallel-rank: 0") + b'{"stream":true}')
+        relay = router.router.http_worker.relay
+        await until(lambda: any(exchange.is_stream for exchange in relay.exchanges.values()))
+        for clock.now_s in (1000, 1001):
+            relay.sweep(clock())
+        await reader.readuntil(b"\r\n\r\n")
+        frozen.routes["/health"] = never
+        rest = await reader.read()
+    if other == "serves":
+        assert rest == chunk(TOKEN_EVENT + DONE) + chunk(b"")
+    else:
+        assert (b"stream_cut" in rest, rest.endswith(chunk(b"")), b"choices" in rest) == (True, False, False)
+
+
+async def test_a_stream_that_has_begun_is_not_cut_when_health_checks_are_slow(engines):
+    async def finish(request):
+        await is_let_go.wait()
+
+    (slow, good, *_), is_let_go = engines, asyncio.Event()
+    slow.reply = streaming(TOKEN_EVENT, then=finish)
+    async with running(slow.url, good.url, health={"timeout": "2s", "down_after": 1}, trust_client_pins=True) as router:
+        reply = asyncio.create_task(router.complete("x", {"x-data-parallel-rank": "0"}, stream=True))
+        await until(lambda: any(one.is_passing for one in router.router.http_worker.relay.exchanges.values()))
+        slow.routes["/health"] = never
+        await await_states(router, "frozen", None, field="reason")
+        await router.router.http_worker.relay.review()
+        is_let_go.set()
+        assert (await reply).body == TOKEN_EVENT
+
+
+@pytest.mark.parametrize("route", ["/v1/responses", "/v1/messages"])
+async def test_an_error_after_a_streams_opening_events_is_retried(engines, route):
+    bad, good, *_ = engines
+    opening, token = b"event: start\ndata: {}\n\n", b'event: delta\ndata: {"delta": "a"}\n\n'
+    bad.reply, good.reply = streaming(opening, b"event: error\ndata: {}\n\n"), streaming(opening, token)
+    async with running(bad.url, good.url, pool=IN_TURN, clock=Clock()) as router:
+        assert {(await router.post({"stream": True}, route)).body for _ in range(2)} == {opening + token}
+    assert bad.seen
+
+
+async def test_an_engine_whose_streams_end_in_errors_is_avoided(engines):
+    async def fail_later(request):
+        await until(lambda: any(one.is_passing for one in router.router.http_worker.relay.exchanges.values()))
+        await request.writer.write(ERROR_EVENT)
+
+    bad, good, *_ = engines
+    bad.reply, good.reply = streaming(TOKEN_EVENT, then=fail_later), serve
+    async with running(bad.url, good.url, pool=IN_TURN, clock=Clock()) as router:
+        bodies = [(await router.complete("x", stream=True)).body for _ in range(30)]
+        assert (bodies.count(TOKEN_EVENT + ERROR_EVENT), await states(router, "substate")) == (
+            5,
+            ["avoided", "serving"],
+        )
+
+
+async def test_one_good_engine_among_many_that_fail_is_found(engines):
+    *bad, good = engines
+    for engine in bad:
+        engine.reply = answering(503)
+    good.gate.clear()
+    async with running(*(engine.url for engine in engines), clock=Clock()) as router:
+        replies = []
+        for _ in range(40):
+            replies.append(asyncio.create_task(router.complete("x")))
+            await until(lambda: good.active + len(router.lines) == len(replies))
+        good.gate.set()
+        assert sum(reply.status != 200 for reply in await asyncio.gather(*replies)) <= 1
+
+
+async def test_a_rank_whose_streams_flow_is_not_silent_to_those_that_wait_for_a_place(engines):
+    async def flow(request):
+        if len(full.seen) > 1:
+            await never(request)
+        while True:
+            await request.writer.write(TOKEN_EVENT)
+            await asyncio.sleep(0.01)
+
+    (full, other, *_), clock = engines, Clock()
+    full.reply, other.reply = streaming(then=flow), serve
+    async with running(full.url, other.url, trust_client_pins=True, clock=clock) as router:
+        pool, tasks = router.router.scheduler.pools[0], []
+        for count in range(1, 8):
+            tasks.append(asyncio.create_task(router.complete("x", {"x-data-parallel-rank": "0"}, stream=True)))
+            await until(lambda count=count: full.active == count)
+        for _ in range(4):
+            clock.now_s += 2
+            await router.complete("x", {"x-data-parallel-rank": "1"}, stream=True)
+            await until(lambda: pool.silence._signs[pool.fleet.ranks[0]].heard_s == clock.now_s)
+            pool.review_health()
+            assert await states(router, "substate") == ["serving", "serving"]
+        for task in tasks:
+            task.cancel()
+
+
+@pytest.mark.parametrize("is_slow", [False, True])
+async def test_a_slow_readers_time_is_not_learned_as_decoding(monkeypatch, is_slow):
+    async def reply(writer):
+        writer.write(CHUNKED_HEAD + chunk(TOKEN_EVENT * (200_000 if is_slow else 3)) + chunk(b""))
+        await writer.drain()
+
+    steps = []
+    monkeypatch.setattr(Forecast, "_sample", lambda forecast, index, counts, seconds: steps.append(counts[3]))
+    async with RawStub(reply) as engine, running(engine.url) as router, connect(router.url) as (reader, writer):
+        writer.write(post_head(15) + b'{"stream":true}')
+        exchanges = router.router.http_worker.relay.exchanges
+        await until(lambda: not is_slow or any(exchange.was_paused for exchange in exchanges.values()))
+        await reader.read()
+        assert (router.lines[0]["ended_by"], await router.is_healthy()) == ("complete", True)
+    assert any(steps) != is_slow
+
+
+async def test_each_rank_says_why_it_is_not_serving_and_since_when(engines):
+    a, b, c, _ = engines
+    clock = Clock()
+    async with running(a.url, b.url, c.url, clock=clock) as router:
+        before = await states(router, "since")
+        clock.now_s += 7
+        await a.close()
+        b.routes["/health"] = answering(503)
+        await await_states(router, "unreachable", "unhealthy", None, field="reason")
+        later = [now - then for now, then in zip(await states(router, "since"), before, strict=True)]
+    assert (later, abs(before[0] - time.time()) < 600) == (pytest.approx([7, 7, 0], abs=0.01), True)

@@ -9,7 +9,7 @@ import psutil
 from adp_router.sim.emulator import Emulator
 from tests.support.processes import serving
 from tests.support.routers import configuration, ids
-from tests.support.stubs import Stub
+from tests.support.stubs import Stub, never
 from tests.support.waiting import until
 
 KEY = {"x-api-key": "k", "connection": "close"}
@@ -94,3 +94,13 @@ async def test_a_reload_reaches_every_worker_and_none_outlives_the_owner(tmp_pat
 
             router.process.kill()
             await until(lambda: all(not worker.is_running() or worker.status() == "zombie" for worker in workers))
+
+
+async def test_workers_take_their_requests_back_from_a_frozen_engine(tmp_path):
+    async with Stub(never) as frozen, Stub() as good:
+        data = settings(frozen.url, good.url, pool={"policy": "round-robin"}, health={"timeout": "2s", "down_after": 1})
+        async with serving(tmp_path, data) as router:
+            replies = asyncio.gather(*(router.complete("x", KEY) for _ in range(8)))
+            await until(lambda: frozen.active == 4)
+            frozen.routes["/health"] = never
+            assert [reply.rank for reply in await replies] == ["b/0"] * 8

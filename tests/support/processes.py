@@ -13,7 +13,7 @@ _START_S = 120  # with a cold cache, a process first compiles the kernels
 
 
 @asynccontextmanager
-async def serving(folder, data=None, *arguments, wait=True):
+async def serving(folder, data=None, *arguments, wait=True, env=None):
     """Gives a `Client` with its `.process`, the `.path` of its file, its request `.lines` and its `.messages`."""
     path = folder / "router.yaml"
     if data is not None:
@@ -22,7 +22,7 @@ async def serving(folder, data=None, *arguments, wait=True):
         arguments = ("-c", str(path))
     pipe = asyncio.subprocess.PIPE
     process = await asyncio.create_subprocess_exec(
-        sys.executable, "-m", "adp_router", "serve", *arguments, stdout=pipe, stderr=pipe
+        sys.executable, "-m", "adp_router", "serve", *arguments, stdout=pipe, stderr=pipe, env=env
     )
     lines, messages = [], []
 

@@ -10,7 +10,7 @@ from adp_policies import BoolArray, FloatArray, IntArray
 from adp_router.cache.keys import Scope
 from adp_router.cache.mirror import Mirror
 from adp_router.cache.table import NO_LANE, BlockTable
-from adp_router.config.schema import EndpointConfig, PoolConfig
+from adp_router.config.schema import MAX_RANKS, EndpointConfig, PoolConfig
 from adp_router.fleet.health import STALLED, Event, Health, Outage, State
 from adp_router.fleet.ranks import GONE, LOAD_NAMES, MIN_GRAIN, Endpoint, Rank, Server
 from adp_router.fleet.reusing import Reuse
@@ -63,8 +63,10 @@ class Fleet:
         self.endpoints = endpoints
         self._lay_out()
 
-    def resize(self, endpoint: Endpoint, count: int) -> None:
-        if endpoint.ranks and count != len(endpoint.ranks):
+    def resize(self, endpoint: Endpoint, count: int, kept: int = MAX_RANKS) -> None:
+        """The ranks after the first `kept` are replaced by new ones."""
+        if endpoint.ranks and (count != len(endpoint.ranks) or kept < count):
+            self._set_rank_count(endpoint, min(kept, len(endpoint.ranks)))
             self._set_rank_count(endpoint, count)
             self._lay_out()
 

@@ -20,6 +20,7 @@ _log = logging.getLogger(__name__)
 SILENT = "silent"
 
 _KEPT_BY_A_SUCCESS = 0.9
+_TIMES_THE_BEST_PEER = 4
 _FORGOTTEN_BELOW = 0.05
 _PENALTY = np.array([1, 512, 512, 512])  # the load of one ordinary request
 _PENALTY_S = 1.0
@@ -192,7 +193,7 @@ class OutlierDetector:
         elif not all(self._score(other) > 1 / 2 for other in group):
             group = [rank]
         peers = (self._score(other) for other in fleet.ranks if other not in group and fleet.available[other.index])
-        limit = self.config.eject_after + 2 * int(min(peers, default=0))
+        limit = self.config.eject_after + _TIMES_THE_BEST_PEER * int(min(peers, default=0))
         proven = sum(self._ranks[other].proven for other in group if other in self._ranks)
         if sum(map(self._score, group)) >= limit:
             if result is not None:

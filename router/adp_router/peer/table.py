@@ -65,8 +65,10 @@ def follow(fleet: Fleet, endpoint: Endpoint, table: RankTable | None) -> None:
         return
     endpoint.table = table
     rows = _rows(endpoint)
-    if rows and endpoint.config.ranks is None:
-        fleet.resize(endpoint, len(rows))
+    if rows:
+        pairs = zip(endpoint.ranks, rows, strict=False)
+        moved = (rank.number for rank, (_, row) in pairs if rank.remote_id not in (None, row.id))
+        fleet.resize(endpoint, endpoint.config.ranks or len(rows), kept=next(moved, MAX_RANKS))
     servers = {rank.server.name: rank.server for rank in endpoint.ranks if rank.server is not endpoint.server}
     for rank in endpoint.ranks[len(rows) :]:
         rank.server, rank.remote_id = endpoint.server, None

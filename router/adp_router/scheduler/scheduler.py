@@ -32,7 +32,8 @@ from adp_router.scheduler.targeting import chosen_rank, pinned_rank, target
 from adp_router.scheduler.tenant_limits import TenantLimits
 
 _MAX_RESPONSE_IDS = 100_000
-_CURED_BY_CHECKS = ("no_healthy_rank", "unknown_rank", "model_not_found")
+_PLACING_TRIES = 4
+_CURED_BY_CHANGE = ("no_healthy_rank", "unknown_rank", "model_not_found")
 _RESPONSES = Api.RESPONSES.value
 
 
@@ -76,25 +77,33 @@ class Scheduler(Pools):
         failures = () if attempts is None else attempts.failures
         if failures and RULES[failures[-1].result].blame is Blame.CLIENT:
             return Placement([], None)
-        while True:
+        for tries_left in reversed(range(_PLACING_TRIES)):
+            pool = self.pool_named.get(request.pool)
+            layout = pool and pool.fleet.layout
             try:
                 pool, job = self.prepare(request, failures)
                 if attempts is None:
                     attempts = self._attempts[key] = _Attempts(request, pool)
                     self._retries_left = min(self._retries_left + self.config.retry.budget, self.config.retry.burst)
                 elif attempts.job is None and failures and not self._pay_for_retry(attempts):
-                    return Placement([], None)
+                    break
                 attempts.pool, attempts.job = pool, job
                 await pool.queue.lease(job)
                 return Placement([self._grant(attempts, job)], job.fallback)
             except RefusedError as error:
-                if self._first_checks.done() or error.code not in _CURED_BY_CHECKS:
+                has_changed = pool is not None and pool.fleet.layout != layout
+                if (
+                    error.code not in _CURED_BY_CHANGE
+                    or not tries_left
+                    or (self._first_checks.done() and not has_changed)
+                ):
                     raise
-            # A new configuration has replaced endpoints, which are down only until their first check.
+            # Ranks have come or gone meanwhile, or a reload's endpoints are down only until their first check.
             await asyncio.wait([self._first_checks])
             model = self.catalog.resolve(request.prompt.scope.model or None)
             if model is not None and request.pool not in self.pool_named:
                 request.pool = model.pool
+        return Placement([], None)
 
     def first_token(self, key: int) -> None:
         attempts, now_s = self._attempts[key], self._clock()

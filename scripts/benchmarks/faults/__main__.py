@@ -13,9 +13,10 @@ from adp_router.sim.tokenizer import write_tokenizer
 
 from .chaos import chaos
 from .floods import memory, streams
+from .outliers import outliers, outliers_behind_sidecars
 from .stage import Stage
 
-_TRIALS = {trial.__name__: trial for trial in (chaos, streams, memory)}
+_TRIALS = {trial.__name__: trial for trial in (chaos, outliers, outliers_behind_sidecars, streams, memory)}
 _TIME_LIMIT_S = 1200
 
 
