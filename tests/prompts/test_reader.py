@@ -103,7 +103,6 @@ async def test_a_prompt_that_is_neither_text_nor_ids_is_unreadable(threads, prom
         chat(),
         {"messages": "Hi"},
         chat(7),
-        chat("\ud800"),
         chat("Hi", chat_template="{{ 1 }}"),
         chat("Hi", chat_template_kwargs={"chat_template": "{{ 1 }}"}),
         chat("Hi", "Go", continue_final_message=True),

@@ -1,6 +1,7 @@
 """The router's own calls to an endpoint: health, discovery, load and tokenizing. Clients' requests go by the relay."""
 
 import errno
+import json
 from collections.abc import Collection
 from ssl import SSLContext
 from typing import Any
@@ -69,10 +70,16 @@ class Client:
     async def get_json(self, route: str, headers: dict[str, str] | None = None) -> Any:
         return self._parse(route, await self.get(route, headers))
 
+    async def post(self, route: str, data: bytes | None = None, headers: dict[str, str] | None = None) -> bytes:
+        return await self._call("POST", route, data, {"content-type": "application/json", **(headers or {})})
+
     async def post_json(self, route: str, body: object = None, headers: dict[str, str] | None = None) -> Any:
         data = None if body is None else orjson.dumps(body)
-        reply = await self._call("POST", route, data, {"content-type": "application/json", **(headers or {})})
-        return self._parse(route, reply)
+        return self._parse(route, await self.post(route, data, headers))
+
+    async def pass_on(self, route: str, body: dict[str, Any]) -> Any:
+        """As `post_json`, for what a client wrote. orjson would refuse half a surrogate pair, and make NaN null."""
+        return self._parse(route, await self.post(route, json.dumps(body, separators=(",", ":")).encode()))
 
     def _parse(self, route: str, reply: bytes) -> Any:
         try:

@@ -26,10 +26,10 @@ class LlamaCpp(Engine):
 
     async def tokenize(self, api: Api, body: dict[str, Any]) -> Sequence[int]:
         if api is Api.CHAT:
-            text = shaped(await self.client.post_json("/apply-template", body), _Rendered).prompt
+            text = shaped(await self.client.pass_on("/apply-template", body), _Rendered).prompt
         elif api is Api.COMPLETIONS:
             text = shaped(body.get("prompt"), str)
         else:
             return await super().tokenize(api, body)
-        reply = await self.client.post_json("/tokenize", {"content": text, "add_special": True})
+        reply = await self.client.pass_on("/tokenize", {"content": text, "add_special": True})
         return shaped(reply, _Tokenized).tokens

@@ -101,7 +101,7 @@ class Sglang(Engine):
     async def tokenize(self, api: Api, body: dict[str, Any]) -> Sequence[int]:
         if api not in (Api.CHAT, Api.COMPLETIONS):
             return await super().tokenize(api, body)
-        return shaped(await self.client.post_json("/tokenize", body), _Tokenized).tokens
+        return shaped(await self.client.pass_on("/tokenize", body), _Tokenized).tokens
 
 
 def _binds(events: _Events, flag: object) -> bool:

@@ -89,14 +89,14 @@ class Vllm(Engine):
         """By the render route where it is switched on: `/tokenize` drops reasoning, and knows only two APIs."""
         if self._can_render and api is not Api.EMBEDDINGS:
             try:
-                rendered = await self.client.post_json(f"{api.value}/render", body)
+                rendered = await self.client.pass_on(f"{api.value}/render", body)
                 return shaped(rendered[0] if isinstance(rendered, list) and rendered else rendered, _Rendered).token_ids
             except CallError as error:
                 if error.status not in (403, 404, 405):  # 403 without --enable-scale-out
                     raise
         if api not in (Api.CHAT, Api.COMPLETIONS):
             raise CallError("only the render routes tokenize this API", 404)
-        tokens = shaped(await self.client.post_json("/tokenize", body), _Tokenized).tokens
+        tokens = shaped(await self.client.pass_on("/tokenize", body), _Tokenized).tokens
         self._can_render = False  # the refusal was about the route, not about the request's model
         return tokens
 

@@ -6,6 +6,7 @@ from adp_router.cache.keys import NO_TOKENS, Prompt, Scope, Tokens
 from adp_router.prompts.bodies import UnreadableError
 from adp_router.prompts.drafts import BYTES_PER_TOKEN, Draft
 from adp_router.prompts.encoder import Encoder
+from adp_router.prompts.surrogates import without_surrogates
 
 
 class Tokenizing:
@@ -14,11 +15,17 @@ class Tokenizing:
     __slots__ = ("_draft", "_encoder", "_encoding", "_scope", "new_chars")
 
     def __init__(self, draft: Draft, scope: Scope, encoder: Encoder) -> None:
-        self._draft = draft
         self._scope = scope
         self._encoder = encoder
+        try:
+            self._look_up(draft)
+        except UnicodeEncodeError:
+            self._look_up(without_surrogates(draft))
+
+    def _look_up(self, draft: Draft) -> None:
         texts = [segment for segment in draft.segments if isinstance(segment, str)]
-        self._encoding = encoder.look_up([*texts, *draft.other_texts], scope.salt)
+        self._draft = draft
+        self._encoding = self._encoder.look_up([*texts, *draft.other_texts], self._scope.salt)
         self.new_chars = self._encoding.new_chars
 
     def finish(self) -> Prompt:
@@ -60,7 +67,8 @@ def from_ids(draft: Draft, scope: Scope, tokens: Tokens) -> Prompt:
 
 def from_bytes(draft: Draft, scope: Scope) -> Prompt:
     """A prompt with four bytes of text for a token, which is about what a token of English holds."""
-    packed = bytearray().join([part.encode() if isinstance(part, str) else part.data for part in draft.segments])
+    parts = [part.encode(errors="surrogatepass") if isinstance(part, str) else part.data for part in draft.segments]
+    packed = bytearray().join(parts)
     tokens = np.frombuffer(packed, np.uint32, len(packed) // BYTES_PER_TOKEN)
     # A length of 1 with nothing known would read as exact.
     return Prompt(scope, tokens, max(len(tokens) + 1, 2) + _estimate_others(draft), known=0)

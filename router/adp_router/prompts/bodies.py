@@ -7,6 +7,8 @@ unreadable: it is the engine that tells the client what is wrong.
 import json
 from typing import Any
 
+import orjson
+
 Json = dict[str, Any]
 
 # The types of content part that hold their text in `text`. The last two come with Responses requests.
@@ -28,6 +30,14 @@ def listed(value: object) -> list[Any]:
     if not isinstance(value, list):
         raise UnreadableError("a list was expected")
     return value
+
+
+def written(value: object, option: int | None = None) -> bytes:
+    """Bytes that tell one value from another. They are JSON unless it holds the like of half a surrogate pair."""
+    try:
+        return orjson.dumps(value, option=option)
+    except orjson.JSONEncodeError:
+        return ascii(value).encode()
 
 
 def parsed_arguments(call: Json) -> Json:

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import orjson
 from msgspec import Struct
 
 from adp_router.cache.keys import Tokens
 from adp_router.prompts import messages, responses
 from adp_router.prompts.apis import Api
-from adp_router.prompts.bodies import Json, UnreadableError, listed
+from adp_router.prompts.bodies import Json, UnreadableError, listed, written
 from adp_router.prompts.dialects import Dialect, vllm
 from adp_router.prompts.media import Media
 from adp_router.prompts.template import Templates
@@ -62,7 +61,7 @@ def prompt_field(api: Api) -> str:
 def to_tokens(ids: Sequence[Any]) -> Tokens:
     """Raises unless every one of `ids` is an integer that fits."""
     tokens = np.frombuffer(array("I", ids if isinstance(ids, list) else list(ids)), np.uint32)
-    if any(ids[at] is True or ids[at] is False for at in (tokens < 2).nonzero()[0].tolist()):
+    if any(ids[at] is True or ids[at] is False for at in (tokens < 2).nonzero()[0].data):
         raise UnreadableError("a boolean is no token id")
     return tokens
 
@@ -93,7 +92,7 @@ def _embedding(body: Json, dialect: Dialect, templates: Templates | None, keep: 
         case _:
             return _raw(given, body.get("add_special_tokens", True), keep)
     first = _chat({"add_generation_prompt": False, **body, "messages": chats[0]}, dialect, templates, keep)
-    first.other_tokens = sum(len(orjson.dumps(chat)) for chat in chats[1:]) // BYTES_PER_TOKEN
+    first.other_tokens = sum(len(written(chat)) for chat in chats[1:]) // BYTES_PER_TOKEN
     return first
 
 
@@ -111,7 +110,7 @@ def _chat(body: Json, dialect: Dialect, templates: Templates | None, keep: slice
 def _stable_text(body: Json, media: Media) -> str:
     """A form of the chat that a later turn extends, and in which whatever a template might print makes a difference."""
     tools = body.get("tools")
-    texts = [orjson.dumps(tools).decode()] if tools else []
+    texts = [written(tools).decode()] if tools else []
     for message in vllm.normalise_messages(body, False, media):
         texts += ("\x1e", message.pop("role"), "\x1f", message.pop("content"))
         if message:

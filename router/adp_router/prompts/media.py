@@ -10,7 +10,7 @@ import orjson
 from xxhash import xxh3_128_hexdigest
 
 from adp_router.cache.keys import Tokens
-from adp_router.prompts.bodies import Json, UnreadableError
+from adp_router.prompts.bodies import Json, UnreadableError, written
 
 STAND_IN_TOKENS = 256
 _MAX_MEDIA = 4096
@@ -32,7 +32,7 @@ class Media:
         if self.count > _MAX_MEDIA:
             raise UnreadableError("too many media")
         identity = part.get("uuid") or {key: value for key, value in part.items() if key != "cache_control"}
-        return f"[adp-media-{xxh3_128_hexdigest(orjson.dumps(identity, option=orjson.OPT_SORT_KEYS))}]"
+        return f"[adp-media-{xxh3_128_hexdigest(written(identity, orjson.OPT_SORT_KEYS))}]"
 
     def split(self, text: str) -> list[str | Tokens]:
         """The stretches of `text`, with stand-ins in place of its marks."""

@@ -10,7 +10,9 @@ from xxhash import xxh3_128_intdigest
 from adp_router.cache.keys import Scope
 from adp_router.messages.catalog import Model
 from adp_router.messages.errors import RefusedError
+from adp_router.prompts.bodies import written
 from adp_router.request.headers import CONVERSATIONS
+from adp_router.request.members import split_leniently
 
 MAX_VALUES = 2_000_000
 """Parsing holds the event loop, for a time that goes with the number of values."""
@@ -35,11 +37,11 @@ def parse(body: bytes) -> Any:
 
 
 def raw_fields(body: bytes) -> dict[str, msgspec.Raw] | None:
-    """The members of an object, each as it was written. None unless the body is one, in strict JSON."""
+    """The members of an object, each as it was written. None unless the body is one that an engine would parse."""
     try:
         return _split(body)
     except (ValueError, msgspec.DecodeError, RecursionError):
-        return None
+        return split_leniently(body)
 
 
 def text_of(fields: dict[str, Any], key: str) -> str | None:
@@ -77,7 +79,7 @@ def opening_of(fields: dict[str, Any]) -> bytes | None:
     for at, message in enumerate(messages if isinstance(messages, list) else ()):
         if isinstance(message, dict) and message.get("role") == "user":
             try:
-                return orjson.dumps(fields["messages"][: at + 1])
-            except orjson.JSONEncodeError:
+                return written(fields["messages"][: at + 1])
+            except RecursionError:
                 return None
     return None

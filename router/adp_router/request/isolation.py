@@ -3,12 +3,11 @@
 import re
 from typing import Any
 
-import msgspec
-
 from adp_router.messages.errors import RefusedError
 from adp_router.peer.headers import BARRED
 from adp_router.request.bodies import raw_fields
 from adp_router.request.headers import CONVERSATIONS, REQUEST_ID, Headers, RawHeaders
+from adp_router.request.members import join_members
 from adp_router.request.tenants import Tenant
 
 STEERING_FIELDS = frozenset(
@@ -63,8 +62,8 @@ def confine_body(body: bytes, fields: dict[str, Any], tenant: Tenant, *, salted:
         return body.replace(b"{", b'{"cache_salt":"%b",' % salt.encode(), 1)
     raw = raw_fields(body)
     if raw is None:
-        raise cannot_salt("it is not strict JSON in UTF-8")
-    return msgspec.json.encode({key: value for key, value in raw.items() if key not in dropped} | changes)
+        raise cannot_salt("its fields cannot be told apart")
+    return join_members({key: value for key, value in raw.items() if key not in dropped} | changes)
 
 
 def cannot_salt(reason: str) -> RefusedError:

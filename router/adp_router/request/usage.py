@@ -2,11 +2,10 @@
 
 import re
 
-import msgspec
-import orjson
-
+from adp_router.messages.errors import RefusedError
 from adp_router.messages.results import Usage
-from adp_router.request.bodies import raw_fields
+from adp_router.request.bodies import parse, raw_fields
+from adp_router.request.members import join_members
 
 TAIL_BYTES = 6 * 1024
 _AROUND_BYTES = 1024
@@ -77,18 +76,18 @@ def ask_for_usage(body: bytes) -> bytes | None:
     """The body with `stream_options.include_usage` set. None unless it asks for a stream with no usage."""
     fields = raw_fields(body) or {}
     try:
-        options = orjson.loads(bytes(fields["stream_options"])) if "stream_options" in fields else None
-    except ValueError:
+        options = parse(bytes(fields["stream_options"])) if "stream_options" in fields else None
+    except RefusedError:
         return None
     if bytes(fields.get("stream", b"")) != b"true" or not isinstance(options, dict | None):
         return None
     if options and options.get("include_usage"):
         return None
-    if "stream_options" not in fields:
+    if "stream_options" not in fields and b"\0" not in body[:4]:  # UTF-16 and UTF-32 have a zero there
         return body.replace(b"{", b'{"stream_options":{"include_usage":true},', 1)
     wanted = (options or {}) | {"include_usage": True}
     wanted.pop("continuous_usage_stats", None)  # it had no effect before, and would put usage in every event
-    return msgspec.json.encode(fields | {"stream_options": wanted})
+    return join_members(fields | {"stream_options": wanted})
 
 
 class UsageRemover:

@@ -3,6 +3,7 @@
 What a client or an engine wrote crosses as JSON, since it may nest deeper than pickle can go.
 """
 
+import json
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -52,7 +53,7 @@ class RemoteScheduler:
         return list(orjson.loads(await self.channel.call("list_models", authorization)))
 
     async def tokenize(self, pool: str, api: Api, body: dict[str, Any]) -> Sequence[int]:
-        return list(await self.channel.call("tokenize", pool, api, orjson.dumps(body)))
+        return list(await self.channel.call("tokenize", pool, api, json.dumps(body)))
 
 
 class WorkerSession:
@@ -71,7 +72,7 @@ class WorkerSession:
             "finish": self._finish,
             "report": lambda vitals: scheduler.report(vitals, slot),
             "list_models": self._list_models,
-            "tokenize": lambda pool, api, body: scheduler.tokenize(pool, api, orjson.loads(body)),
+            "tokenize": lambda pool, api, body: scheduler.tokenize(pool, api, json.loads(body)),
         }
 
     def release_all(self) -> None:
