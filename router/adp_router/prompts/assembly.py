@@ -4,6 +4,7 @@ import numpy as np
 
 from adp_router.cache.keys import NO_TOKENS, Prompt, Scope, Tokens
 from adp_router.prompts.bodies import UnreadableError
+from adp_router.prompts.bounds import MAX_TOKENS
 from adp_router.prompts.drafts import BYTES_PER_TOKEN, Draft
 from adp_router.prompts.encoder import Encoder
 from adp_router.prompts.surrogates import without_surrogates
@@ -79,6 +80,7 @@ def _estimate_others(draft: Draft) -> int:
 
 
 def _prompt(scope: Scope, tokens: Tokens, other_tokens: int, known: int | None = None) -> Prompt:
-    if not len(tokens):
+    if not (count := len(tokens)):
         raise UnreadableError("an empty prompt")
-    return Prompt(scope, tokens[:-1], len(tokens) + other_tokens, known)
+    held = tokens[:-1] if count <= MAX_TOKENS else tokens[:MAX_TOKENS].copy()  # a view would keep them all
+    return Prompt(scope, held, count + other_tokens, known)

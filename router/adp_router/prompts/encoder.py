@@ -7,7 +7,7 @@ keeps its marker in front, so a tokenizer that treats the start of its input spe
 
 import string
 from array import array
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from functools import lru_cache
 from hashlib import blake2b
 from itertools import count
@@ -18,6 +18,8 @@ from tokenizers import AddedToken, CompiledTokenizer
 from xxhash import xxh3_128_digest
 
 from adp_router.cache.keys import Tokens
+from adp_router.prompts.seams import PART_CHARS, tokenize_in_parts
+from adp_router.prompts.threads import stop_if_abandoned
 from adp_router.prompts.token_cache import TokenCache
 
 _MAX_PIECES = 4096  # for one request; what follows is one piece
@@ -129,7 +131,9 @@ class Encoding:
     def finish(self) -> list[Tokens]:
         """The ids of each text, with no special tokens added."""
         found: list[Any] = self._found
-        if self._new:
+        if self.new_chars > PART_CHARS:
+            found = list(map(self._tokenize_in_steps().get, self._keys, found))
+        elif self._new:
             fresh = dict(zip(self._new, self._encoder.tokenize([*self._new.values()]), strict=True))
             self._encoder.cache.put_all(fresh.items())
             found = list(map(fresh.get, self._keys, found))
@@ -138,6 +142,30 @@ class Encoding:
             runs.append(np.frombuffer(bytearray().join(found[start:end]), np.uint32))
             start = end
         return runs
+
+    def _tokenize_in_steps(self) -> dict[bytes, bytes]:
+        """Each step is cached at once, so a request that runs out of time leaves less for the next."""
+        tokenize, fresh = self._encoder.tokenize, dict[bytes, bytes]()
+        for batch in _batches(self._new):
+            stop_if_abandoned()
+            texts = [*batch.values()]
+            packed = tokenize(texts) if len(texts) > 1 else [tokenize_in_parts(texts[0], tokenize)]
+            fresh.update(zip(batch, packed, strict=True))
+            self._encoder.cache.put_all(zip(batch, packed, strict=True))
+        return fresh
+
+
+def _batches(texts: dict[bytes, str]) -> Iterator[dict[bytes, str]]:
+    """Each has at most `PART_CHARS`, or is one text."""
+    batch: dict[bytes, str] = {}
+    chars = 0
+    for key, text in texts.items():
+        if batch and chars + len(text) > PART_CHARS:
+            yield batch
+            batch, chars = {}, 0
+        batch[key] = text
+        chars += len(text)
+    yield batch
 
 
 class LongEncoding:

@@ -14,6 +14,7 @@ from adp_router.config.schema import PoolConfig
 from adp_router.prompts.apis import Api
 from adp_router.prompts.assembly import Tokenizing, from_bytes, from_ids
 from adp_router.prompts.bodies import Json
+from adp_router.prompts.bounds import MAX_TEXT_BYTES, within_bounds
 from adp_router.prompts.dialects import DIALECTS, Dialect
 from adp_router.prompts.drafts import BYTES_PER_TOKEN, Draft, draft, prompt_field, to_tokens
 from adp_router.prompts.encoder import Encoder
@@ -101,12 +102,12 @@ class PromptReader:
             else:
                 clock = asyncio.get_running_loop().time
                 began_s = clock()
-                step = await self._threads.run(lambda: self._advance(api, body, body_bytes, scope, None))
+                step = await self._threads.run(lambda: self._advance(api, body, body_bytes, scope, None), body_bytes)
                 waited_s = clock() - began_s
             if isinstance(step, Reading):
                 return step
             if isinstance(step, Tokenizing):
-                return Reading(await self._threads.run(step.finish), None)
+                return Reading(await self._threads.run(step.finish, body_bytes), None)
             return await self._ask_engine(api, body, step, self._threads.timeout_s - waited_s)
         except TimeoutError:
             fallback = "tokenize_timeout"
@@ -126,6 +127,8 @@ class PromptReader:
             return Reading(Prompt.unread(scope, body_bytes // BYTES_PER_TOKEN), None)
         if not isinstance(first := drafted.segments[0], str):
             return Reading(from_ids(drafted, scope, first), None)
+        if max_new_chars is None:  # only a body that came to a thread is large enough
+            drafted = within_bounds(drafted)
         if self._encoder is not None and drafted.is_rendered:
             tokenizing = Tokenizing(drafted, scope, self._encoder)
             if max_new_chars is not None and tokenizing.new_chars > max_new_chars:
@@ -135,7 +138,9 @@ class PromptReader:
         if self._remote is None:
             return Reading(by_bytes, None if self._encoder is None else "no_template")
         # The engine's ids are the same for any two images of one size.
-        return Reading(by_bytes, None) if drafted.has_media else _Question(drafted, by_bytes)
+        if drafted.has_media or body_bytes > MAX_TEXT_BYTES:
+            return Reading(by_bytes, None)
+        return _Question(drafted, by_bytes)
 
     async def _ask_engine(self, api: Api, body: Json, question: _Question, timeout_s: float) -> Reading:
         assert self._remote is not None

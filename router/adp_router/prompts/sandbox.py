@@ -1,7 +1,9 @@
 """Jinja as the engines set it up for chat templates."""
 
 import json
+from collections.abc import Iterable
 from datetime import datetime
+from itertools import islice
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, nodes
@@ -10,6 +12,11 @@ from jinja2.parser import Parser
 from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from adp_router.prompts.bodies import UnreadableError
+from adp_router.prompts.threads import stop_if_abandoned
+
+_MAX_INDENTED_CHARS = 2**22  # indenting multiplies a value's size by its depth
+_STEP_PARTS = 64
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_FACTS = frozenset({"first", "last", "index", "index0", "length", "revindex", "revindex0"})
 
@@ -30,6 +37,18 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return super().getattr(obj, attribute)
 
 
+def join_within(parts: Iterable[str], max_chars: int) -> str:
+    """Gives up once the text is longer than `max_chars`, or nobody waits for it."""
+    steps, rest = [], iter(parts)
+    while step := list(islice(rest, _STEP_PARTS)):
+        stop_if_abandoned()
+        max_chars -= sum(map(len, step))
+        if max_chars < 0:
+            raise UnreadableError("the template makes too long a text")
+        steps.append("".join(step))
+    return "".join(steps)
+
+
 class _Generation(Extension):
     """`{% generation %}` marks the assistant's text for training, and renders as its body."""
 
@@ -47,7 +66,8 @@ def _to_json(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+    encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+    return encoder.encode(value) if indent is None else join_within(encoder.iterencode(value), _MAX_INDENTED_CHARS)
 
 
 def _raise_exception(message: str) -> NoReturn:

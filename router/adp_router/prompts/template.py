@@ -10,10 +10,12 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from adp_router.prompts.bodies import Json, UnreadableError
 from adp_router.prompts.content_form import loops_over_content, suggests_parts
 from adp_router.prompts.files import TemplateError
-from adp_router.prompts.sandbox import Sandbox
+from adp_router.prompts.sandbox import Sandbox, join_within
+from adp_router.prompts.threads import running
 
 _END_OF_FINAL = "ADP_END_OF_FINAL_MESSAGE"
 _PROBE = "ADP_PROBE"
+_MAX_RENDERED_CHARS = 2**26
 _THINKING_EFFORTS = ("low", "medium", "high", "xhigh", "max")
 _SANDBOX = Sandbox()
 
@@ -43,7 +45,8 @@ class Template:
         # `new_context` would copy all the variables, and list the globals.
         compiled = self._compiled
         context = Context(_SANDBOX, {**self._variables, **variables, "messages": messages}, None, compiled.blocks)
-        return "".join(compiled.root_render_func(context))
+        parts = compiled.root_render_func(context)
+        return "".join(parts) if running.future is None else join_within(parts, _MAX_RENDERED_CHARS)
 
     def render_open(self, messages: list[Json], variables: Json) -> str:
         """Render up to the end of the last message's text, for the model to go on from there."""

@@ -20,16 +20,34 @@ class BusyError(Exception):
     """No more jobs are taken: too many are waiting, or the threads are closed."""
 
 
+class _Running(threading.local):
+    future: asyncio.Future[Any] | None = None
+    """Of this thread's job. None on the event loop."""
+
+
+running = _Running()
+
+
+def stop_if_abandoned() -> None:
+    """For a long job to call between its steps. Raises if its caller has timed out or left."""
+    if running.future is not None and running.future.done():
+        raise TimeoutError
+
+
 class Threads:
-    """Runs jobs in order of arrival. A job whose caller has left is dropped, unless it has begun.
+    """Runs jobs in order of arrival. A job whose caller has left is dropped, or ends at its next `stop_if_abandoned`.
 
     All callers share one event loop.
     """
 
-    def __init__(self, timeout_s: float, *, count: int = 2, max_waiting: int = 256) -> None:
+    def __init__(
+        self, timeout_s: float, *, count: int = 2, max_waiting: int = 256, max_waiting_bytes: int = 128 * 2**20
+    ) -> None:
         self.timeout_s = timeout_s
         self._max_waiting = max_waiting
-        self._waiting: dict[asyncio.Future[Any], Callable[[], Any]] = {}
+        self._max_waiting_bytes = max_waiting_bytes
+        self._waiting: dict[asyncio.Future[Any], tuple[Callable[[], Any], int]] = {}
+        self._waiting_bytes = 0
         self._changed = threading.Condition()
         self._closed = False
         self._callers = 0
@@ -41,14 +59,20 @@ class Threads:
     def waiting(self) -> int:
         return len(self._waiting)
 
-    async def run(self, job: Callable[[], _Result]) -> _Result:
-        """The job's result. Raises what it raised, `BusyError`, or `TimeoutError` after `timeout_s`."""
+    async def run(self, job: Callable[[], _Result], size_bytes: int = 0) -> _Result:
+        """The job's result. Raises what it raised, `BusyError`, or `TimeoutError` after `timeout_s`.
+
+        `size_bytes` is what the job holds while it waits. A job of any size may wait alone.
+        """
         loop = asyncio.get_running_loop()
         future: asyncio.Future[_Result] = loop.create_future()
         with self._changed:
             if self._closed or len(self._waiting) >= self._max_waiting:
                 raise BusyError
-            self._waiting[future] = job
+            if self._waiting and self._waiting_bytes + size_bytes > self._max_waiting_bytes:
+                raise BusyError
+            self._waiting[future] = job, size_bytes
+            self._waiting_bytes += size_bytes
             self._changed.notify()
         self._callers += 1
         self._timer = self._timer or loop.call_later(_GIVE_WAY_EVERY_S, self._give_way, loop)
@@ -57,7 +81,8 @@ class Threads:
                 return await future
         finally:
             with self._changed:
-                self._waiting.pop(future, None)
+                if self._waiting.pop(future, None) is not None:
+                    self._waiting_bytes -= size_bytes
             self._callers -= 1
             if not self._callers and self._timer is not None:
                 self._timer.cancel()
@@ -91,12 +116,15 @@ class Threads:
             if self._closed:
                 return False
             future = next(iter(self._waiting))
-            job = self._waiting.pop(future)
+            job, size_bytes = self._waiting.pop(future)
+            self._waiting_bytes -= size_bytes
+        running.future = future
         try:
             _report(future, job(), None)
         except BaseException as error:  # noqa: BLE001 - a panic in native code is no Exception, and must not cost a thread
             ordinary = isinstance(error, Exception) and not isinstance(error, StopIteration)
             _report(future, None, error if ordinary else RuntimeError(repr(error)))
+        running.future = None
         return True
 
 
