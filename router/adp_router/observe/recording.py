@@ -22,6 +22,7 @@ BLOCK_SIZE = 64
 _log = logging.getLogger(__name__)
 
 _MAX_UNWRITTEN = 4096
+_MAX_UNWRITTEN_BYTES = 16 * 2**20
 _ID_BYTES = 6  # any reader of JSON holds such a number exactly
 
 
@@ -49,6 +50,7 @@ class Recorder:
         self._hash = blake2b(key=secrets.token_bytes(32), digest_size=_ID_BYTES)
         self._is_open = True
         self._unwritten: SimpleQueue[_Entry | None] = SimpleQueue()
+        self._put_bytes = self._taken_bytes = 0  # each is changed by one thread
         self._thread = Thread(target=self._run, args=(size > 0,), name="recorder", daemon=True)
         self._thread.start()
 
@@ -56,11 +58,12 @@ class Recorder:
         """Note a request that a rank has served. This never blocks."""
         if not self._is_open:
             return
-        if self._unwritten.qsize() >= _MAX_UNWRITTEN:
+        if self._unwritten.qsize() >= _MAX_UNWRITTEN or self._put_bytes - self._taken_bytes >= _MAX_UNWRITTEN_BYTES:
             self.dropped += 1
             return
         prompt = job.prompt
-        keys = prompt.keys(BLOCK_SIZE, prompt.scope.model)
+        keys = prompt.keys(BLOCK_SIZE, prompt.scope.model).copy()  # it may be a view of many more
+        self._put_bytes += keys.nbytes
         self._unwritten.put(_Entry(job.arrived_s, max(prompt.length, 1), usage.output_tokens, job.streams, keys))
 
     def close(self) -> None:
@@ -75,7 +78,12 @@ class Recorder:
         try:
             with self._file as file:
                 while (entry := self._unwritten.get()) is not None:
-                    line, opening = opening + self._line(entry), b""
+                    self._taken_bytes += entry.keys.nbytes
+                    try:
+                        line, opening = opening + self._line(entry), b""
+                    except Exception:  # noqa: BLE001 - one request must not end the recording
+                        _log.exception("A request is left out of the recording %s.", self._path)
+                        continue
                     self._room -= len(line)
                     if self._room < 0:
                         _log.warning("The recording %s has reached its size, and stops.", self._path)

@@ -1,16 +1,15 @@
 """JSON lines, written by a thread so that a slow reader of the log never holds up the event loop."""
 
 import logging
+import select
 import threading
 import time
-from collections import deque
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import BinaryIO
 
 import orjson
 
-_MAX_WAITING_LINES = 20_000
+_MAX_WAITING_BYTES = 8 * 2**20
 _FLUSH_INTERVAL_S = 0.1
 _CLOSE_TIMEOUT_S = 2.0
 _MAX_TEXT_CHARS = 256
@@ -22,21 +21,27 @@ def clip(text: str) -> str:
 
 
 class LineWriter:
-    """Writes one JSON object a line. Lines that the reader cannot keep up with are dropped and counted."""
+    """Writes one JSON object a line. Lines that the reader cannot keep up with are dropped and counted.
+
+    `stream` is unbuffered, and need not block.
+    """
 
     def __init__(self, stream: BinaryIO) -> None:
         self.dropped = 0
         self._stream = stream
-        self._lines: deque[bytes] = deque()
+        self._waiting = bytearray()
+        self._lock = threading.Lock()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="adp-log", daemon=True)
         self._thread.start()
 
     def write(self, record: Mapping[str, object]) -> None:
-        if len(self._lines) < _MAX_WAITING_LINES:
-            self._lines.append(orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE))
-        else:
-            self.dropped += 1
+        line = orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE)
+        with self._lock:
+            if len(self._waiting) < _MAX_WAITING_BYTES:
+                self._waiting += line
+            else:
+                self.dropped += 1
 
     def close(self) -> None:
         self._closing.set()
@@ -46,10 +51,15 @@ class LineWriter:
         closing = False
         while not closing:
             closing = self._closing.wait(_FLUSH_INTERVAL_S)
-            unwritten = memoryview(b"".join([self._lines.popleft() for _ in range(len(self._lines))]))
-            with suppress(OSError):  # a closed pipe must not end the router
+            with self._lock:
+                unwritten, self._waiting = self._waiting, bytearray()
+            try:
                 while unwritten:
-                    unwritten = unwritten[self._stream.write(unwritten) :]
+                    select.select([], [self._stream], [])
+                    del unwritten[: self._stream.write(unwritten) or 0]
+            except Exception:  # noqa: BLE001 - a closed pipe or a full disk must not end the thread, and cannot be logged
+                with self._lock:
+                    self.dropped += unwritten.count(b"\n")
 
 
 class LineHandler(logging.Handler):
