@@ -53,6 +53,11 @@ class _Envelope(msgspec.Struct):
     layer_group_id: int | None = None
 
 
+# As objects, a reply would take several times its size. So each event stays text until its turn.
+_split = msgspec.json.Decoder(list[msgspec.Raw]).decode
+_decode = msgspec.json.Decoder(_Envelope, strict=False).decode
+
+
 class TrtLlm(Engine):
     async def discover(self) -> Facts:
         return Facts(block_size=shaped(await self.client.get_json("/server_info"), _ServerInfo).tokens_per_block)
@@ -70,24 +75,27 @@ class PolledFeed(Feed):
 
     async def run(self) -> None:
         while True:
-            try:
-                events = shaped(await self._client.post_json("/kv_cache_events"), list[object])
-            except CallError as error:
-                self.is_connected = False
-                if error.status is None:  # the reply may have been lost, and its events with it
-                    self.lose()
-                await asyncio.sleep(_RETRY_INTERVAL_S)
-                continue
-            self.is_connected = True
-            for event in events:
-                self.take(event)
-                await asyncio.sleep(0)
-            await asyncio.sleep(_POLL_INTERVAL_S)
+            await self._poll()
+            await asyncio.sleep(_POLL_INTERVAL_S if self.is_connected else _RETRY_INTERVAL_S)
 
-    def take(self, raw: object) -> None:
+    async def _poll(self) -> None:
         try:
-            envelope = shaped(raw, _Envelope)
-        except CallError:
+            events = _split(await self._client.post("/kv_cache_events"))
+        except (CallError, msgspec.DecodeError, RecursionError) as error:
+            self.is_connected = False
+            # Unless the server refused, it may have given up events for a reply that was lost, too long or garbled.
+            if not isinstance(error, CallError) or error.status in (None, 200):
+                self.lose()
+            return
+        self.is_connected = True
+        for event in events:
+            self._take(event)
+            await asyncio.sleep(0)
+
+    def _take(self, raw: msgspec.Raw) -> None:
+        try:
+            envelope = _decode(raw)
+        except (ValueError, RecursionError):
             self.apply([None])
             return
         self._check_order(envelope)

@@ -2,12 +2,16 @@
 
 The stream has no heartbeat and does not name its process. So each time the connection comes up, the feed asks the
 replay socket for the last batch that it saw: the same bytes prove the same engine, and bring what was missed.
+
+An engine sends a whole replay at once, and silently drops what its socket cannot queue. So a long replay may have holes
+or lack its end, and the feed asks again from where it stands.
 """
 
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
+from enum import Enum, auto
 from typing import NamedTuple
 from uuid import uuid4
 
@@ -18,10 +22,15 @@ from zmq.utils.monitor import parse_monitor_message
 from adp_router.engines.base import EventSource
 from adp_router.engines.events import Decoder
 from adp_router.engines.feed import Feed, Sink
-from adp_router.engines.zmq_inbox import MAX_QUEUED_BATCHES, Context, open_socket, receive, watching
+from adp_router.engines.zmq_inbox import Context, Socket, open_socket, receive, watching
 
 _END = 2**64 - 1
 _REPLAY_TIMEOUT_S = 2.0
+_REPLAY_PAUSE_S = 0.2  # once a replay has brought something new, asking again is quicker than waiting
+_SURE_BATCHES = 500  # a socket queues 1,000 messages by default, so none of a shorter replay is dropped
+_MAX_REPLAYS = 256  # for one catching up
+_MAX_DIGESTS = 20_000
+_MAX_CONNECTION_EVENTS = 20_000  # they are tiny, and ZMQ's own thread would wait for room
 _JOIN_DELAY_S = 0.05  # for the subscription to reach the publisher, so that no batch falls between replay and stream
 _TURN_S = 0.001
 _CONNECTION_EVENTS = (
@@ -37,6 +46,13 @@ class Position(NamedTuple):
 
     seq: int
     digest: int
+
+
+class _Replayed(Enum):
+    ALL = auto()
+    SOME = auto()
+    NOTHING = auto()
+    ANOTHER_ENGINE = auto()
 
 
 class ZmqFeed(Feed):
@@ -59,7 +75,7 @@ class ZmqFeed(Feed):
         self._socket = open_socket(context, zmq.SUB, source.address)
         monitor_address = f"inproc://{uuid4()}"
         self._socket.monitor(monitor_address, _CONNECTION_EVENTS)
-        self._monitor = open_socket(context, zmq.PAIR, monitor_address)
+        self._monitor = open_socket(context, zmq.PAIR, monitor_address, _MAX_CONNECTION_EVENTS)
         self._monitor.connect(monitor_address)
         self._socket.subscribe(b"")
         try:
@@ -113,13 +129,15 @@ class ZmqFeed(Feed):
             await self._follow_connection(is_up=False)
 
     async def _follow_connection(self, *, is_up: bool) -> None:
-        if is_up and self.source.replay is not None:
-            await asyncio.sleep(_JOIN_DELAY_S)
-            await self._catch_up()
-        elif not is_up and self.source.replay is None:  # most likely a restart, which nothing else would show
-            self.position = None
-            self.lose()
-        self.is_connected = is_up
+        try:
+            if is_up and self.source.replay is not None:
+                await asyncio.sleep(_JOIN_DELAY_S)
+                await self._catch_up()
+            elif not is_up and self.source.replay is None:  # most likely a restart, which nothing else would show
+                self.position = None
+                self.lose()
+        finally:  # the event does not come again for a feed that is restarted
+            self.is_connected = is_up
 
     async def _take_live(self, frames: list[bytes]) -> None:
         if len(frames) < 2 or len(frames[-2]) != 8 or frames[-2][0] & 0x80:
@@ -135,6 +153,8 @@ class ZmqFeed(Feed):
             await self._catch_up()
             if self._replayed.pop(seq, None) == digest or seq < self._next_seq:
                 return
+        if self._replayed:  # the stream has passed them all
+            self._replayed.clear()
         await self._take(seq, payload, digest)
 
     @property
@@ -149,7 +169,8 @@ class ZmqFeed(Feed):
         elif seq == 0:
             self._vouch()
         self.position = Position(seq, digest)
-        self.is_amid_batch, events = True, self.decoder.decode(payload)
+        self.is_amid_batch = True  # it stays so after a failure, when nothing is worth a snapshot
+        events = self.decoder.decode(payload)
         while not self.apply(events, self._turn_ends_s):
             await self._give_way()
         self.is_amid_batch = False
@@ -166,32 +187,42 @@ class ZmqFeed(Feed):
             self._forget(partial=False)
 
     async def _catch_up(self) -> None:
-        if not await self._replay():
-            self._start_again()
-            await self._replay()
+        for _ in range(_MAX_REPLAYS):
+            match await self._replay():
+                case _Replayed.ALL:
+                    return
+                case _Replayed.ANOTHER_ENGINE:
+                    self._start_again()
+                case _Replayed.NOTHING:
+                    break
+        self.lose()
 
-    async def _replay(self) -> bool:
-        """Take all that the engine has kept from our last batch on. False if that batch shows another engine."""
+    async def _replay(self) -> _Replayed:
+        """Take what the engine has kept from our last batch on, up to the first hole."""
         assert self.source.replay is not None
-        unproven = self.position
+        unproven, taken = self.position, 0
         async with aclosing(replay(self._context, self.source.replay, unproven.seq if unproven else 0)) as batches:
             async for seq, payload in batches:
                 digest = xxh3_64_intdigest(payload)
                 if unproven is not None and (seq == _END or (seq == unproven.seq and digest != unproven.digest)):
-                    return False
+                    return _Replayed.ANOTHER_ENGINE
                 unproven = None
                 if seq == _END:
                     if self.position is None:
                         self._vouch()
-                elif seq >= self._next_seq:
+                    return _Replayed.ALL if taken < _SURE_BATCHES else _Replayed.SOME
+                if taken and seq > self._next_seq:  # a hole that is still there the next time is a gap
+                    break
+                if seq >= self._next_seq:
                     await self._take(seq, payload, digest)
                     self._remember(seq, digest)
                     self.sink.on_outcome("replayed", 1)
+                    taken += 1
                 await self._give_way()
-        return True
+        return _Replayed.SOME if taken else _Replayed.NOTHING
 
     def _remember(self, seq: int, digest: int) -> None:
-        if len(self._replayed) >= MAX_QUEUED_BATCHES:
+        if len(self._replayed) >= _MAX_DIGESTS:
             del self._replayed[next(iter(self._replayed))]
         self._replayed[seq] = digest
 
@@ -201,17 +232,25 @@ async def replay(context: Context, address: str, first_seq: int) -> AsyncGenerat
     with open_socket(context, zmq.DEALER, address) as socket, watching(socket) as has_news:
         socket.connect(address)
         socket.send_multipart([b"", first_seq.to_bytes(8, "big")], zmq.NOBLOCK)
-        seq = first_seq
+        seq, count = first_seq, 0
         while seq != _END:
-            try:
-                async with asyncio.timeout(_REPLAY_TIMEOUT_S):
-                    while (frames := receive(socket)) is None:
-                        has_news.clear()
-                        await has_news.wait()
-            except TimeoutError:
+            timeout_s = _REPLAY_TIMEOUT_S if count < 2 else _REPLAY_PAUSE_S  # the first may be one that we have
+            if (frames := receive(socket) or await _await_message(socket, has_news, timeout_s)) is None:
                 return
+            count += 1
             *_, number, payload = [b"", *frames]  # some releases send no topic
             if len(number) != 8:
                 return
             seq = int.from_bytes(number, "big")
             yield seq, payload
+
+
+async def _await_message(socket: Socket, has_news: asyncio.Event, timeout_s: float) -> list[bytes] | None:
+    try:
+        async with asyncio.timeout(timeout_s):
+            while (frames := receive(socket)) is None:
+                has_news.clear()
+                await has_news.wait()
+    except TimeoutError:
+        return receive(socket)  # it may be the loop that was late
+    return frames

@@ -1,4 +1,8 @@
-"""A ZMQ socket that is read directly. pyzmq's asyncio sockets make a future of every poll and every message."""
+"""A ZMQ socket that is read directly. pyzmq's asyncio sockets make a future of every poll and every message.
+
+ZMQ bounds its queues in messages, whatever their size. So it is allowed only a few, and a backlog waits in the
+kernel's buffers, which are bounded in bytes, and then at the engine.
+"""
 
 import asyncio
 from collections.abc import Iterator
@@ -7,18 +11,18 @@ from typing import Any
 
 import zmq
 
-MAX_QUEUED_BATCHES = 20_000
-_MAX_BATCH_BYTES = 256 * 2**20
+MAX_QUEUED_BATCHES = 8
+_MAX_BATCH_BYTES = 64 * 2**20
 _NOBLOCK = int(zmq.NOBLOCK)
 
 Context = zmq.Context[Any]
 Socket = zmq.Socket[bytes]
 
 
-def open_socket(context: Context, kind: int, address: str) -> Socket:
+def open_socket(context: Context, kind: int, address: str, max_queued: int = MAX_QUEUED_BATCHES) -> Socket:
     socket: Socket = context.socket(kind, socket_class=zmq.Socket)
     socket.setsockopt(zmq.LINGER, 0)
-    socket.setsockopt(zmq.RCVHWM, MAX_QUEUED_BATCHES)
+    socket.setsockopt(zmq.RCVHWM, max_queued)
     socket.setsockopt(zmq.MAXMSGSIZE, _MAX_BATCH_BYTES)
     socket.setsockopt(zmq.TCP_KEEPALIVE, 1)
     socket.setsockopt(zmq.IPV6, int("[" in address))
