@@ -117,7 +117,7 @@ class Router:
         await server.start(bound)
         stack.push_async_callback(server.close)
         stack.push_async_callback(tasks.close)
-        tasks.start(listener.run())
+        tasks.keep(listener.run)
         level = logging.INFO if address.is_loopback else logging.WARNING
         _log.log(level, "LMCache's directory is on %s, open to all who can reach it.", self.lmcache_url)
 

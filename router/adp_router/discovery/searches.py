@@ -55,6 +55,9 @@ class _Search:
                     message = "Discovery of %s fails, and its %d known endpoint(s) stay: %s."
                     _log.warning(message, self.template.name, len(self.found), error)
                 self._problem = str(error)
+            except Exception:
+                self.has_tried.set()  # the pool must not wait for a search that keeps failing
+                raise
             self.has_tried.set()
             if time.monotonic() - began_s > _LONGEST_RETRY_S:
                 retry_s = _FIRST_RETRY_S
@@ -140,7 +143,11 @@ class Discovery:
         while True:
             await self._changed.wait()
             self._changed.clear()
-            self._on_change()
+            try:
+                self._on_change()
+            except Exception:
+                self._changed.set()  # for when this loop is started again
+                raise
             await asyncio.sleep(_BETWEEN_CHANGES_S)
 
 

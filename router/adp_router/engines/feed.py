@@ -36,6 +36,14 @@ class Feed(ABC):
     async def run(self) -> None:
         """Follow the engine until cancelled."""
 
+    async def follow(self) -> None:
+        """`run`, for a caller that starts it again if it fails. A failure may have cost events."""
+        try:
+            await self.run()
+        except Exception:
+            self.lose()
+            raise
+
     def apply(self, events: Iterable[Event | ReuseEvent | None], until_s: float = math.inf) -> bool:
         """False if it stopped because the monotonic clock had passed `until_s`, so that events may be left."""
         self.heard_s = time.monotonic()

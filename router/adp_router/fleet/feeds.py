@@ -108,7 +108,7 @@ class Feeds:
 
     def _start(self, rank: Rank, feed: Feed) -> None:
         self.of_rank[rank] = feed
-        self._task_of[rank] = self._tasks.start(feed.run())
+        self._task_of[rank] = self._tasks.keep(feed.follow)
         self._fleet.refresh()
 
     async def _stop(self, rank: Rank) -> None:

@@ -91,7 +91,7 @@ class WorkerSupervisor:
         while not self._is_ending:
             try:
                 await self._run(slot, started)
-            except (SetupError, OSError, RuntimeError) as error:
+            except Exception as error:  # noqa: BLE001 - whatever it was, the slot must not stay empty
                 problem = error if isinstance(error, SetupError) else SetupError(f"A worker cannot start ({error!r}).")
                 if not started.done():
                     started.set_result(problem)
