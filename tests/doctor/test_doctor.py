@@ -91,6 +91,13 @@ async def test_a_sidecar_with_no_tokens_is_pinned_by_the_one_that_it_offers(doct
     assert "pin" in findings.graded(Grade.OK)
 
 
+async def test_a_sidecars_ranks_count_from_0_whatever_first_rank_is(doctor, engine):
+    async with running({"url": engine.url, "cache": mirrored(engine)}, pool={"model": "emulated"}) as sidecar:
+        await until_ranks(sidecar, "connected", [True, True])
+        findings = await doctor(through(sidecar) | {"first_rank": 4, "ranks": 2})
+    assert findings.graded(Grade.OK)["pin"] == "each request's blocks turned up on the rank that it named"
+
+
 @pytest.mark.parametrize("token", [None, "peer"])
 async def test_a_sidecar_with_tenants_is_reached_as_a_peer(doctor, engine, token):
     tenants = {"secret": "a-long-secret", "keys": [{"name": "acme", "api_key": "acme-key"}]}

@@ -107,9 +107,10 @@ class Subject:
         return (max(_MIN_TRIAL_TOKENS // size, 3) | 1) * size + size // 2 + 1
 
     async def _pin(self, body: dict[str, Any], rank: int) -> dict[str, str]:
-        number = (self.config.first_rank or 0) + rank
+        is_sidecar = self.config.engine == "adp-router"
+        number = rank if is_sidecar else (self.config.first_rank or 0) + rank  # a sidecar counts positions from 0
         headers = {"x-data-parallel-rank": str(number)} if number or self.ranks > 1 else {}
-        if self.config.engine == "adp-router":
+        if is_sidecar:
             prompt = self.prompt_of(body) if isinstance(body.get("prompt"), list) else None
             headers |= await self.peering.headers(self.model, number, prompt)
         return headers
