@@ -205,7 +205,7 @@ async def test_an_engine_that_ignores_salts_is_refused_unless_it_is_named(engine
     ("kind", "version", "status"),
     [
         *(("vllm", version, 403) for version in ("0.26.0", "0.9.2", "dev", None)),
-        *(("vllm", version, 200) for version in ("0.32.0+cpu", "0.100.1", "1.0.0")),
+        *(("vllm", version, 200) for version in ("0.27.0", "0.32.0+cpu", "0.100.1", "1.0.0")),
         *(("sglang", version, 403) for version in ("0.5.23", "0.5.10.post1", None)),
         ("sglang", "1.0.1", 200),
     ],

@@ -11,7 +11,7 @@ UNSALTED_ENGINES: dict[str, tuple[str, ...]] = {
     "sglang": ("/v1/embeddings",),
 }
 """The routes on which no release of an engine is known to do so."""
-SALTED_SINCE: dict[str, dict[str, str]] = {"vllm": {"/v1/messages": "0.32.0"}, "sglang": {"/v1/messages": "1.0.1"}}
+SALTED_SINCE: dict[str, dict[str, str]] = {"vllm": {"/v1/messages": "0.27.0"}, "sglang": {"/v1/messages": "1.0.1"}}
 """The first release that is known to do so on a route. Earlier ones drop the salt there without a word."""
 
 _RELEASE = re.compile(r"v?(\d{1,4})\.(\d{1,4})(?:\.(\d{1,4}))?")
@@ -24,7 +24,7 @@ def release_of(version: str | None) -> Release:
 
 
 def bars_on(route: str, allowed: Collection[str] = ()) -> frozenset[str]:
-    """What may not serve a tenant on a route: all of an engine (`llamacpp`), or its old releases (`vllm<0.32.0`)."""
+    """What may not serve a tenant on a route: all of an engine (`llamacpp`), or its old releases (`vllm<0.27.0`)."""
     bars = {engine for engine, routes in UNSALTED_ENGINES.items() if route in routes}
     bars |= {f"{engine}<{since[route]}" for engine, since in SALTED_SINCE.items() if route in since}
     return frozenset(bar for bar in bars if bar.partition("<")[0] not in allowed)
