@@ -20,8 +20,8 @@ BAD_TEMPLATES = {
 }
 
 
-def check(folder, **pool):
-    (path := folder / "router.yaml").write_text(json.dumps(configuration(ENGINE, pool=pool)))
+def check(folder, top=None, **pool):
+    (path := folder / "router.yaml").write_text(json.dumps(configuration(ENGINE, pool=pool, **(top or {}))))
     return CliRunner().invoke(app, ["check", str(path)])
 
 
@@ -42,3 +42,14 @@ def test_a_local_tokenizer_is_loaded(tmp_path, emulated_tokenizer):
     (tmp_path / "tokenizer.json").write_text("broken")
     result = check(tmp_path, tokenizer=str(tmp_path))
     assert (result.exit_code, "pools[0].tokenizer" in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(("engine", "release"), [("vllm", "0.27.0"), ("sglang", "1.0.1")])
+@pytest.mark.parametrize(("is_allowed", "words"), [(False, "gets no such requests"), (True, "tenants share")])
+def test_releases_that_drop_the_salt_are_noted_for_tenants(tmp_path, engine, release, is_allowed, words):
+    tenants = {"secret": "s", "keys": [{"name": "a", "api_key": "k"}], "allow_unsalted": [engine] * is_allowed}
+    endpoints = [{"url": ENGINE, "engine": engine}]
+    result = check(tmp_path, {"tenants": tenants}, endpoints=endpoints)
+    (note,) = (line for line in result.stdout.splitlines() if "/v1/messages" in line)
+    assert (result.exit_code, f"{engine} before {release}" in note, words in note) == (0, True, True)
+    assert "/v1/messages" not in check(tmp_path, endpoints=endpoints).stdout

@@ -8,7 +8,7 @@ import typer
 
 from adp_router.cli import settings
 from adp_router.config.document import Document
-from adp_router.config.salts import UNSALTED_ENGINES
+from adp_router.config.salts import SALTED_SINCE, UNSALTED_ENGINES
 from adp_router.config.schema import Config
 from adp_router.config.tenants import TenantsConfig
 
@@ -57,12 +57,15 @@ def _notes(config: Config) -> Iterator[str]:
 
 
 def _isolation_notes(engines: Collection[str], tenants: TenantsConfig) -> Iterator[str]:
-    for engine, routes in UNSALTED_ENGINES.items():
+    bars = [(engine, engine, ", ".join(routes)) for engine, routes in UNSALTED_ENGINES.items()]
+    for engine, since in SALTED_SINCE.items():
+        bars += [(engine, f"{engine} before {first} (or of no known release)", route) for route, first in since.items()]
+    for engine, barred, routes in bars:
         if engine in engines and engine in tenants.allow_unsalted:
-            yield f"tenants share the cache of {engine} on {', '.join(routes)}."
+            yield f"tenants share the cache of {barred} on {routes}."
         elif engine in engines:
             yield (
-                f"{engine} would not keep tenants apart on {', '.join(routes)}, so it gets no such requests. "
+                f"{barred} would not keep tenants apart on {routes}, so it gets no such requests. "
                 f"To accept a shared cache, add {engine} to tenants.allow_unsalted."
             )
     if "openai" in engines:
