@@ -12,6 +12,7 @@ from aiohttp import web
 from adp_router.config.tls import ListenerTls
 from adp_router.doctor.examination import examine
 from adp_router.doctor.findings import Grade
+from adp_router.prompts.apis import Api
 from adp_router.sim.emulator import Emulator
 from adp_router.sim.model import ReuseSpec
 from adp_router.sim.tokenizer import CHAT_TEMPLATE
@@ -44,7 +45,9 @@ def doctor(emulated_tokenizer):
             *endpoints, pool={"model": "emulated", "tokenizer": emulated_tokenizer, **(pool or {})}, **top
         )
         findings = [finding async for finding in examine(load(data), wait_s)]
-        return Findings({finding.check: finding for title, finding in findings if title == findings[-1][0]})
+        last = [finding for title, finding in findings if title == findings[-1][0]]
+        worst_salt = [finding for finding in last if finding.check == "salt"][:1]  # test_salts.py looks at the others
+        return Findings({finding.check: finding for finding in last + worst_salt})
 
     return run
 
@@ -346,7 +349,7 @@ async def test_the_events_of_trtllm_are_left_to_their_one_reader(doctor):
     async with Stub({"usage": usage(100, 0)}) as stub:
         findings = await doctor({"url": stub.url, "engine": "trtllm", "cache": {"source": "events"}})
     assert findings.graded(Grade.SKIPPED).keys() >= {"events", "pin"}
-    assert {seen.path for seen in stub.seen} == {"/v1/completions", "/v1/chat/completions"}
+    assert {seen.path for seen in stub.seen} == {api.value for api in Api}
 
 
 @pytest.mark.parametrize("reuse", [ReuseSpec(states=64), ReuseSpec(cpu_blocks=4096)], ids=["hybrid", "tiers"])

@@ -13,6 +13,7 @@ from adp_router.discovery.searches import look
 from adp_router.doctor import trials
 from adp_router.doctor.findings import Finding, Grade, failure, ok, quoted, skipped, warning
 from adp_router.doctor.peering import Peering, offered_token
+from adp_router.doctor.salts import check_salts
 from adp_router.doctor.sources import Source, open_events, open_probe
 from adp_router.doctor.subject import Subject
 from adp_router.doctor.survey import Survey, advice, survey
@@ -142,7 +143,15 @@ class _Examination:
 
     async def _try_cache(self, subject: Subject, source: Source) -> AsyncIterator[Finding]:
         await subject.greet()
-        visits = await trials.visit_ranks(subject, source, self._wait_s)
+        try:
+            visits = await trials.visit_ranks(subject, source, self._wait_s)
+        except CallError as error:
+            if error.status != 404 or subject.takes_chats or not await subject.takes(Api.EMBEDDINGS, {"input": "Hi"}):
+                raise
+            yield warning("requests", f"the cache cannot be tried: {error}", "none is needed, as the model only embeds")
+            for finding in await check_salts(subject, source, self._config.tenants, self._wait_s, [Api.EMBEDDINGS]):
+                yield finding
+            return
         if isinstance(source.witness, Subscription):
             subject.block_size = source.witness.block_size or subject.block_size
         pin = trials.judge_pin(subject, visits)
@@ -154,17 +163,8 @@ class _Examination:
             return
         if of_source[0].grade is Grade.FAILURE:
             source = source._replace(witness=None)
-        tenants = self._config.tenants
-        must_isolate = tenants is not None and self._pool.dialect not in tenants.allow_unsalted
-        try:
-            yield await trials.check_salt(subject, source, must_isolate=must_isolate, wait_s=self._wait_s)
-        except CallError as error:
-            if error.status not in (400, 422):
-                raise
-            grade = warning if tenants is None else failure  # the router salts every tenant's request
-            yield grade(
-                "salt", f"a request with a cache_salt is refused: {error}", "keep tenants away from this server"
-            )
+        for finding in await check_salts(subject, source, self._config.tenants, self._wait_s):
+            yield finding
 
 
 def _unreachable(error: CallError) -> Finding:
@@ -187,8 +187,6 @@ def _judge_ranks(subject: Subject, source: Source) -> Finding:
 async def _refused_trial(subject: Subject, error: CallError) -> Finding:
     if error.status in (401, 403):
         return failure("requests", f"a trial was refused: {error}", _GIVE_KEY)
-    if error.status == 404 and not subject.takes_chats and await subject.takes(Api.EMBEDDINGS, {"input": "Hello"}):
-        return warning("requests", f"the cache cannot be tried: {error}", "none is needed, as the model only embeds")
     may_be_pin = error.status == 400 and (subject.ranks > 1 or subject.config.first_rank)
     if may_be_pin and await subject.takes(Api.COMPLETIONS, subject.new_ids() | {"max_tokens": 1}):
         fix = "check `ranks`, and `first_rank`: the number that the engine gives this endpoint's first rank"

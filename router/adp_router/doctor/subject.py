@@ -64,12 +64,15 @@ class Subject:
 
     async def send(self, body: dict[str, Any], rank: int = 0) -> Served:
         """Have one token generated. Raises `CallError`."""
-        body = {"model": self.model, "max_tokens": 1, **body}
-        answer = await self.engine.client.post_json(api_of(body).value, body, await self._pin(body, rank))
-        reply = shaped(answer, _Reply)
+        reply = shaped(await self.post(api_of(body), {"max_tokens": 1, **body}, rank), _Reply)
         usage = reply.usage or _Usage()
         ids = reply.prompt_token_ids or next((choice.prompt_token_ids for choice in reply.choices), None)
         return Served(usage.prompt_tokens, (usage.prompt_tokens_details or _Details()).cached_tokens, ids)
+
+    async def post(self, api: Api, body: dict[str, Any], rank: int = 0, headers: dict[str, str] | None = None) -> Any:
+        """Raises `CallError`."""
+        pin = await self._pin(body, rank)
+        return await self.engine.client.post_json(api.value, {"model": self.model, **body}, pin | (headers or {}))
 
     async def takes(self, api: Api, body: dict[str, Any]) -> bool:
         """Whether it serves the request with no pin."""
@@ -82,9 +85,12 @@ class Subject:
     def new_ids(self) -> dict[str, Any]:
         return {"prompt": Random().choices(_PLAIN_IDS, k=self._trial_tokens)}
 
+    def new_words(self) -> str:
+        return " ".join(Random().choices(_WORDS, k=self._trial_tokens))
+
     def new_text(self) -> dict[str, Any]:
-        """A chat where the model takes one, since some engines take a salt nowhere else."""
-        text = " ".join(Random().choices(_WORDS, k=self._trial_tokens))
+        """A chat where the model takes one."""
+        text = self.new_words()
         return {"messages": [{"role": "user", "content": text}]} if self.takes_chats else {"prompt": text}
 
     async def greet(self) -> None:

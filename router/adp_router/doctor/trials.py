@@ -1,6 +1,5 @@
 """Tries the cache with prompts that are new to it, and sees what the ranks reuse and what the witness reports."""
 
-import secrets
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -86,28 +85,6 @@ def judge_source(subject: Subject, source: Source, visits: list[Visit], pin: Fin
     else:
         yield ok(source.check, f"new blocks show in {source.place}")
         yield _judge_block_size(subject, visits)
-
-
-async def check_salt(subject: Subject, source: Source, *, must_isolate: bool, wait_s: float) -> Finding:
-    """Raises `CallError`."""
-    text, salt = subject.new_text(), secrets.token_hex(8)
-    await subject.send(text | {"cache_salt": salt})
-    if not (await subject.send(text | {"cache_salt": salt})).is_hit:
-        return skipped("salt", f"{_NO_REUSE} within one salt")
-    for stranger in (text | {"cache_salt": secrets.token_hex(8)}, text):
-        if (await subject.send(stranger)).is_hit:
-            name = "llama.cpp" if subject.pool.dialect == "llamacpp" else "the engine"
-            verdict = f"{name} ignores cache_salt: a prompt was a hit under another salt"
-            grade = failure if must_isolate or source.witness is not None else warning
-            return grade("salt", verdict, "give tenants that must not share a cache their own servers")
-    if source.witness is not None and subject.config.engine != "trtllm":
-        unsalted = subject.new_ids()
-        await subject.send(salted := unsalted | {"cache_salt": salt})
-        own = await await_matches(source.witness, subject.prompt_of(salted), 0, wait_s)
-        if not any(own) or any(await source.witness.matches(subject.prompt_of(unsalted))):
-            fix = "use vLLM 0.17 or SGLang 0.5.18 or later; an embedded probe needs the engine's form of `salt`"
-            return failure("salt", f"the engine keeps salts apart, but {source.place} does not", fix)
-    return ok("salt", "a prompt is a hit only under its own salt")
 
 
 def _judge_block_size(subject: Subject, visits: list[Visit]) -> Finding:
