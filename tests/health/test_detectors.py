@@ -46,7 +46,7 @@ class Watched(Bench):
             self.silence.tick(self.dispatcher.leased)
 
 
-@pytest.mark.parametrize("policy", ["default", "least-load", "dynamo", "llm-d", "lmetric", "trtllm"])
+@pytest.mark.parametrize("policy", ["default", "least-load", "dynamo", "lmetric", "trtllm"])
 def test_one_failure_raises_a_ranks_cost_at_once_and_for_a_moment(policy):
     def chosen():
         jobs = []

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import inf
+from statistics import median
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +21,6 @@ _log = logging.getLogger(__name__)
 SILENT = "silent"
 
 _KEPT_BY_A_SUCCESS = 0.9
-_TIMES_THE_BEST_PEER = 4
 _FORGOTTEN_BELOW = 0.05
 _PENALTY = np.array([1, 512, 512, 512])  # the load of one ordinary request
 _PENALTY_S = 1.0
@@ -192,8 +192,9 @@ class OutlierDetector:
             group = [other for other in group if other.server is rank.server]
         elif not all(self._score(other) > 1 / 2 for other in group):
             group = [rank]
-        peers = (self._score(other) for other in fleet.ranks if other not in group and fleet.available[other.index])
-        limit = self.config.eject_after + _TIMES_THE_BEST_PEER * int(min(peers, default=0))
+        peers = [self._score(other) for other in fleet.ranks if other not in group and fleet.available[other.index]]
+        # Where no peer is well, only a rank that fails much more than most is an outlier.
+        limit = self.config.eject_after + (2 * median(peers) if min(peers, default=0) >= 1 else 0)
         proven = sum(self._ranks[other].proven for other in group if other in self._ranks)
         if sum(map(self._score, group)) >= limit:
             if result is not None:
@@ -204,7 +205,7 @@ class OutlierDetector:
             fleet.refresh_health()
         self._set_penalty()
 
-    def _is_avoided_for_little(self, rank: Rank, limit: int) -> bool:
+    def _is_avoided_for_little(self, rank: Rank, limit: float) -> bool:
         return rank.health.state is State.AVOIDED and rank.health.reason != SILENT and self._score(rank) < limit
 
     def _score(self, rank: Rank) -> float:

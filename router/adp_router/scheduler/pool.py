@@ -183,7 +183,7 @@ class Pool:
             _log.info("Endpoint %s is removed.", endpoint.name)
             for task in self._watching.pop(endpoint, ()):
                 task.cancel()
-            self._tasks.start(self.feeds.follow(endpoint, monitor.engine.client, ()))
+            self._tasks.keep(partial(self.feeds.follow, endpoint, monitor.engine.client, ()))
             self._tasks.keep(partial(monitor.watch_leaving, partial(self._is_in_use, endpoint)))
         if self._has_started:
             self._watch_endpoints()
