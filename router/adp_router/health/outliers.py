@@ -21,6 +21,8 @@ _log = logging.getLogger(__name__)
 SILENT = "silent"
 
 _KEPT_BY_A_SUCCESS = 0.9
+_WELL_UP_TO = 0.5
+_TIMES_THE_USUAL = 4
 _FORGOTTEN_BELOW = 0.05
 _PENALTY = np.array([1, 512, 512, 512])  # the load of one ordinary request
 _PENALTY_S = 1.0
@@ -190,11 +192,12 @@ class OutlierDetector:
         group = [other for other in rank.endpoint.ranks if other.health.is_up]
         if result is not None and RULES[result].retry is Retry.OTHER_SERVER:
             group = [other for other in group if other.server is rank.server]
-        elif not all(self._score(other) > 1 / 2 for other in group):
+        elif not all(self._score(other) > _WELL_UP_TO for other in group):
             group = [rank]
         peers = [self._score(other) for other in fleet.ranks if other not in group and fleet.available[other.index]]
         # Where no peer is well, only a rank that fails much more than most is an outlier.
-        limit = self.config.eject_after + (2 * median(peers) if min(peers, default=0) >= 1 else 0)
+        usual = median(peers) if min(peers, default=0) > _WELL_UP_TO else 0
+        limit = self.config.eject_after + _TIMES_THE_USUAL * usual
         proven = sum(self._ranks[other].proven for other in group if other in self._ranks)
         if sum(map(self._score, group)) >= limit:
             if result is not None:
