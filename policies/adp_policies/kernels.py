@@ -7,7 +7,8 @@ from adp_policies.compiled import kernel
 from adp_policies.views import BoolArray, FloatArray, IntArray
 
 PREFILL_SLOWNESS, DECODE_SLOWNESS, BUSY_UNTIL, QUEUED_S, QUEUED_TOKENS, PREFILLING, DUTY, DUTY_AT, GROUP = range(9)
-ROWS = 9
+LONGEST_S = 9
+ROWS = 10
 """Of the table, which has a column for each rank. The queue is this router's own."""
 LAG_S, TOKEN_S, ATTENTION_S, STEP_S, REQUEST_S, CONTEXT_S, STALL, OUTPUT_TOKENS = range(8)
 """The constants of a pool."""
@@ -24,6 +25,7 @@ _DUTY_OVER_S = 30.0
 _COPY_A_USE = 3.0
 _LEAST_A_REQUEST_S = 0.01  # however quick replies have been, load is never free
 _MEAN_BACKLOGS = 4.0
+_LINED_SHARE = 0.5
 _FULL_FROM = 0.8
 _OVERDUE_AFTER_S = 1.0
 
@@ -66,14 +68,22 @@ def room(
     now_s: float,
 ) -> tuple[int, float]:
     count, ranks, least_s, total_s = 0, 0, np.inf, 0.0
+    lines, shortest_line_s = 0, np.inf
     for rank in range(len(available)):
         if available[rank]:
             seconds = _backlog(table, constants, queued_tokens, rank, now_s)
             count += seconds <= limit_s
             ranks, least_s, total_s = ranks + 1, min(least_s, seconds), total_s + seconds
-    # A rank may have a short backlog just because the policy shuns it.
+            # One prefill is no line, however long it is: waiting in the router could not have spread it.
+            left_s = table[BUSY_UNTIL, rank] - now_s
+            if min(left_s, table[QUEUED_S, rank] - table[LONGEST_S, rank]) > limit_s:
+                lines, shortest_line_s = lines + 1, min(shortest_line_s, left_s)
+    # A rank may have a short backlog just because the policy shuns it. But a few ranks can raise the mean to any
+    # height while the others would serve at once, so it counts only where lines are common.
     excess_s = total_s / max(ranks, 1) - _MEAN_BACKLOGS * limit_s
-    return 0 if excess_s > 0 else count, max(least_s - limit_s, excess_s)
+    if excess_s > 0 and lines >= _LINED_SHARE * ranks:
+        return 0, max(least_s - limit_s, min(excess_s, shortest_line_s - limit_s))
+    return count, least_s - limit_s
 
 
 @kernel(_TABLE, _FLOATS, _INTS, _INTS, types.int64, types.float64)
@@ -147,6 +157,7 @@ def start_prefill(table: FloatArray, rank: int, work_s: float, tokens: int, now_
     table[DUTY_AT, rank] = now_s
     table[PREFILLING, rank] += 1
     table[QUEUED_S, rank] += work_s
+    table[LONGEST_S, rank] = max(table[LONGEST_S, rank], work_s)
     table[QUEUED_TOKENS, rank] += tokens
     table[BUSY_UNTIL, rank] = max(table[BUSY_UNTIL, rank], now_s) + work_s
     return float(table[BUSY_UNTIL, rank])
@@ -156,5 +167,8 @@ def start_prefill(table: FloatArray, rank: int, work_s: float, tokens: int, now_
 def end_prefill(table: FloatArray, rank: int, work_s: float, tokens: int, now_s: float) -> None:
     table[PREFILLING, rank] -= 1
     table[QUEUED_S, rank] = table[QUEUED_S, rank] - work_s if table[PREFILLING, rank] else 0.0
+    if work_s >= table[LONGEST_S, rank] or table[PREFILLING, rank] <= 1:
+        # The mean stands in for the longest of those that are left, which the table does not know.
+        table[LONGEST_S, rank] = table[QUEUED_S, rank] / max(table[PREFILLING, rank], 1)
     table[QUEUED_TOKENS, rank] -= tokens
     table[BUSY_UNTIL, rank] = now_s + table[QUEUED_S, rank] if table[PREFILLING, rank] else 0.0

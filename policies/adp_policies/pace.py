@@ -52,7 +52,10 @@ class Pace:
         return kernels.prefill_seconds(self.table, self.constants, prompt_tokens, held_tokens)
 
     def room(self, queued_tokens: IntArray, available: BoolArray, limit_s: float, now_s: float) -> tuple[int, float]:
-        """How many ranks have at most `limit_s` of prefill ahead, and how long it will be until the first has."""
+        """How many ranks have at most `limit_s` of prefill ahead, or 0 if the pool as a whole is overloaded.
+
+        With 0 comes the least time after which there may be room, if nothing else happens.
+        """
         return kernels.room(self.table, self.constants, queued_tokens, available, limit_s, now_s)
 
     def survey(self, ranks: Ranks, group: int, now_s: float) -> Survey:
