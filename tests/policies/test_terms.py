@@ -29,7 +29,6 @@ COSTS = {
     "resident_tokens": [5000, 10_000, 1007],
     "uncached_share": [1, 0.2, 0],
     "prefill_times_batch": [4500, 1200, 10_000],
-    "queue_share": [0, 0, 0],
 }
 
 
@@ -65,6 +64,25 @@ def test_cost(name, expected):
 def test_seconds_follow_the_prefill_rate():
     assert cost("prefill_seconds", make_choice(), tokens_per_s=100) == [10, 2, 0]
     assert cost("queue_seconds", make_choice(), tokens_per_s=100) == [5, 0, 50]
+
+
+@pytest.mark.parametrize(
+    ("prefilling", "eligible", "shares"),
+    [
+        ([5, 2, 0], [True, True, True], [1, 0.25, 0]),
+        ([3, 7, 4], [True, True, True], [0, 1, 0.25]),
+        ([1, 0, 2], [True, True, True], [0, 0, 1]),
+        ([2, 9, 4], [True, False, True], [0, 1]),
+        ([3, 3, 3], [True, True, True], [0, 0, 0]),
+    ],
+    ids=["scaled", "from the fewest", "a running prefill does not wait", "among the eligible", "all equal"],
+)
+def test_queue_share(prefilling, eligible, shares):
+    choice = make_choice(eligible=eligible)
+    for rank, count in enumerate(prefilling):
+        for _ in range(count):
+            choice.ranks.pace.start_prefill(rank, 1.0, 100, 0.0)
+    assert np.array(cost("queue_share", choice))[eligible].tolist() == shares
 
 
 def test_load_share_is_of_the_eligible_ranks_and_of_at_least_the_prompt():
