@@ -3,7 +3,8 @@
 The names below are the interface for writing terms. Every submodule is private.
 """
 
+from adp_policies.arrays import BoolArray, FloatArray, IntArray
 from adp_policies.terms import Cost, Filter, Picker
-from adp_policies.views import BoolArray, Choice, FloatArray, IntArray, Ranks, Request
+from adp_policies.views import Choice, Ranks, Request
 
 __all__ = ["BoolArray", "Choice", "Cost", "Filter", "FloatArray", "IntArray", "Picker", "Ranks", "Request"]

@@ -3,8 +3,9 @@
 import numpy as np
 from pydantic import Field
 
+from adp_policies.arrays import FloatArray, IntArray
 from adp_policies.terms import Cost
-from adp_policies.views import Choice, FloatArray, IntArray
+from adp_policies.views import Choice
 
 
 class Seconds(Cost):

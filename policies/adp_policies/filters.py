@@ -5,8 +5,9 @@ from math import ceil
 import numpy as np
 from pydantic import Field
 
+from adp_policies.arrays import BoolArray, IntArray
 from adp_policies.terms import Filter
-from adp_policies.views import BoolArray, Choice, IntArray
+from adp_policies.views import Choice
 
 
 class FairShare(Filter):

@@ -3,8 +3,8 @@
 import numpy as np
 from numba import types
 
+from adp_policies.arrays import BoolArray, FloatArray, IntArray
 from adp_policies.compiled import kernel
-from adp_policies.views import BoolArray, FloatArray, IntArray
 
 PREFILL_SLOWNESS, DECODE_SLOWNESS, BUSY_UNTIL, QUEUED_S, QUEUED_TOKENS, PREFILLING, DUTY, DUTY_AT, GROUP = range(9)
 LONGEST_S = 9

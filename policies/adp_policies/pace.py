@@ -1,16 +1,41 @@
 """How fast each rank works, and how much prefill it has ahead of it, in seconds. The caller keeps it up to date."""
 
 from copy import copy
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from adp_policies import kernels
+from adp_policies.arrays import BoolArray, FloatArray, IntArray
 from adp_policies.kernels import GROUP, INDEPENDENT, PREFILLING
-from adp_policies.views import BoolArray, Choice, FloatArray, IntArray, Ranks
 
 PRIOR = (0.02, 50e-6, 0.8e-9, 0.02, 150e-6, 40e-9, 1.0, 256.0)
 """The constants before any traffic: a large model on a GPU."""
+
+
+class _Load(Protocol):
+    """What a pace reads of `Ranks`. That holds a pace, so this module cannot import it."""
+
+    active_requests: IntArray
+    queued_prefill_tokens: IntArray
+    context_tokens: IntArray
+    kv_usage: FloatArray
+
+
+class _Request(Protocol):
+    popularity: float
+
+
+class _Choice(Protocol):
+    eligible: BoolArray
+    work_s: FloatArray
+    now_s: float
+
+    @property
+    def request(self) -> _Request: ...
+
+    @property
+    def ranks(self) -> _Load: ...
 
 
 class Survey(NamedTuple):
@@ -58,11 +83,11 @@ class Pace:
         """
         return kernels.room(self.table, self.constants, queued_tokens, available, limit_s, now_s)
 
-    def survey(self, ranks: Ranks, group: int, now_s: float) -> Survey:
+    def survey(self, ranks: _Load, group: int, now_s: float) -> Survey:
         active, queued = ranks.active_requests, ranks.queued_prefill_tokens
         return Survey(*kernels.survey(self.table, self.constants, active, queued, group, now_s))
 
-    def price(self, choice: Choice) -> FloatArray:
+    def price(self, choice: _Choice) -> FloatArray:
         ranks = choice.ranks
         return kernels.price(
             self.table,

@@ -6,8 +6,9 @@ from typing import Literal
 import numpy as np
 from pydantic import Field
 
+from adp_policies.arrays import FloatArray
 from adp_policies.terms import Picker
-from adp_policies.views import Choice, FloatArray
+from adp_policies.views import Choice
 
 _TieRule = Literal[
     "active_requests", "active_tokens", "context_tokens", "rotation", "least_recent", "random", "shuffle"

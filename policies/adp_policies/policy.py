@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from adp_policies.arrays import BoolArray
 from adp_policies.spec import PolicySpec
 from adp_policies.verdicts import LOADS, Charge, Verdict
-from adp_policies.views import BoolArray, Choice, Ranks, Request
+from adp_policies.views import Choice, Ranks, Request
 from adp_policies.waves import plan_hold
 
 _ORDERS: dict[str, Callable[[Request], Any]] = {

@@ -3,8 +3,9 @@
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
+from adp_policies.arrays import BoolArray, FloatArray, IntArray
 from adp_policies.settings import Settings
-from adp_policies.views import BoolArray, Choice, FloatArray, IntArray
+from adp_policies.views import Choice
 
 
 class Filter(Settings, ABC):

@@ -7,7 +7,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from adp_policies.views import BoolArray, FloatArray, IntArray, Ranks, Request
+from adp_policies.arrays import BoolArray, FloatArray, IntArray
+from adp_policies.views import Ranks, Request
 from adp_policies.waves import Hold
 
 LOADS = ("active_requests", "active_tokens", "queued_prefill_tokens", "context_tokens")

@@ -11,12 +11,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-if TYPE_CHECKING:
-    from adp_policies.pace import Pace
+from adp_policies.arrays import BoolArray, FloatArray, IntArray
 
-BoolArray = NDArray[np.bool_]
-IntArray = NDArray[np.int64]
-FloatArray = NDArray[np.float64]
+if TYPE_CHECKING:  # reading a configuration must not load numba
+    from adp_policies.pace import Pace
 
 _NO_TOKENS: NDArray[np.uint32] = np.zeros(0, np.uint32)
 

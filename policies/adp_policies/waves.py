@@ -9,7 +9,8 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from adp_policies.views import BoolArray, Ranks, Request
+from adp_policies.arrays import BoolArray
+from adp_policies.views import Ranks, Request
 
 _COVERED_SHARE = 0.4
 """A request goes once this much of its prefill would run under cover."""
