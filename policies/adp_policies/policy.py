@@ -1,16 +1,20 @@
-"""Runs a policy: admits waiting requests, then places them as one batch. No I/O, no clock, no hidden randomness."""
+"""Runs a policy: admits waiting requests, then places them as one batch. No I/O, no clock, no hidden randomness.
+
+Placing has two steps. `decide` changes nothing, and `commit` writes a decision into the policy's memory.
+"""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from math import isfinite
+from operator import attrgetter
 from random import Random
 from typing import Any
 
 import numpy as np
 
-from adp_policies.arrays import BoolArray
+from adp_policies.arrays import BoolArray, FloatArray
 from adp_policies.spec import PolicySpec
 from adp_policies.verdicts import LOADS, Charge, Verdict
 from adp_policies.views import Choice, Ranks, Request
@@ -21,12 +25,32 @@ _ORDERS: dict[str, Callable[[Request], Any]] = {
     "work": lambda request: -request.work_s.min(),
     "prefix": lambda request: (request.leading_tokens.tolist(), -request.prompt_tokens),
 }
+_IS_STRICT = attrgetter("request.strict")
 
 
 @dataclass(slots=True)
 class _Home:
     rank_id: str
     prompt_tokens: int
+
+
+@dataclass(slots=True, kw_only=True)
+class Decision:
+    """The verdicts on a batch, and what the policy will remember of them if it is committed."""
+
+    verdicts: list[Verdict]
+    """In the order of the batch."""
+    ranks: Ranks
+    """Those that were given or, for a batch of several, a copy that has the batch's load."""
+    basis: object
+    """Names the state of the policy's memory from which this was decided."""
+    cursor: int
+    picks: int
+    last_picked: FloatArray
+    warmed: set[str]
+    """Only the ranks that this batch warms."""
+    homes: dict[Hashable, _Home]
+    """Only those that this batch sets or renews, the latest last."""
 
 
 class Policy:
@@ -41,20 +65,18 @@ class Policy:
         self._cursor = self._picks = 0
         self._last_picked = np.zeros(0)
         self._homes: OrderedDict[Hashable, _Home] = OrderedDict()
+        self._basis = object()
 
     def inherit(self, earlier: "Policy") -> None:
         """Take over the memory of the policy that this one replaces."""
         self.warmed, self._cursor = earlier.warmed, earlier._cursor
+        self._basis = object()
         if self.spec.conversations is not None:
             self._homes = OrderedDict(list(earlier._homes.items())[-self.spec.conversations.max_sessions :])
 
     def preview(self, request: Request, ranks: Ranks, now_s: float, rng: Random) -> Verdict:
         """What `place` would say of this request alone. Neither the policy's memory nor `rng` changes."""
-        twin = copy(self)
-        twin.warmed, twin._last_picked = set(self.warmed), self._last_picked.copy()
-        home = self._homes.get(request.conversation)
-        twin._homes = OrderedDict({} if home is None else {request.conversation: home})
-        return twin.place([request], ranks, now_s, copy(rng))[0]
+        return self.decide([request], ranks, now_s, copy(rng)).verdicts[0]
 
     def admit(self, queue: Iterable[Request], ranks: Ranks, now_s: float) -> list[Request]:
         """The requests that may leave the queue, in order. One that waits for a full rank is passed by later ones."""
@@ -76,25 +98,50 @@ class Policy:
 
     def place(self, batch: Sequence[Request], ranks: Ranks, now_s: float, rng: Random) -> list[Verdict]:
         """Give each request a rank, or leave it waiting. In a batch of several, each adds to the load in `ranks`."""
-        charges: list[Charge] = []
-        verdicts = rest = [Verdict(request, ranks, charges, 0) for request in batch]
+        decision = self.decide(batch, ranks, now_s, rng)
+        self.commit(decision)
+        if decision.ranks is not ranks:
+            ranks.pace = decision.ranks.pace
+            for name in LOADS:
+                getattr(ranks, name)[:] = getattr(decision.ranks, name)
+        return decision.verdicts
+
+    def decide(self, batch: Sequence[Request], ranks: Ranks, now_s: float, rng: Random) -> Decision:
+        """Say where each request should go. This draws from `rng`, and changes nothing else, even if a term raises."""
         is_batch = len(batch) > 1
         if is_batch:
-            ranks.pace = ranks.pace.copy()
-            rest = sorted(verdicts, key=lambda verdict: not verdict.request.strict)
-        rest = [verdict for verdict in rest if not self._place_by_pin(verdict, now_s, is_batch=is_batch)]
+            ranks = _scratch(ranks)
+        decision = Decision(
+            verdicts=[],
+            ranks=ranks,
+            basis=self._basis,
+            cursor=self._cursor,
+            picks=self._picks,
+            last_picked=self._last_picked.copy(),
+            warmed=set(),
+            homes={},
+        )
+        charges: list[Charge] = []
+        for request in batch:
+            decision.verdicts.append(Verdict(request, ranks, charges, 0))
+        rest = []
+        for verdict in sorted(decision.verdicts, key=_IS_STRICT, reverse=True) if is_batch else decision.verdicts:
+            may_be_pinned = verdict.request.pin is not None or self.spec.warm_up
+            if not (may_be_pinned and self._place_by_pin(decision, verdict, now_s)):
+                rest.append(verdict)
         if is_batch and self.spec.order != "arrival":
             rest.sort(key=lambda verdict: _ORDERS[self.spec.order](verdict.request))
         active_at_start = ranks.active_requests.copy() if is_batch else ranks.active_requests
-        if len(self._last_picked) != len(ranks.ids):
-            self._last_picked = -np.array([rng.random() for _ in ranks.ids])
+        if len(decision.last_picked) != len(ranks.ids):
+            decision.last_picked = -np.array([rng.random() for _ in ranks.ids])
         for verdict in rest:
             request, verdict.turn = verdict.request, len(charges)
             eligible = self._open_ranks(request, ranks)
             verdict.passed = [("max_active", eligible)]
-            if (home := self._home(request, ranks)) is not None and eligible[home]:
+            home = None if request.conversation is None else self._home(request, ranks, decision.homes)
+            if home is not None and eligible[home]:
                 verdict.decided_by = "conversation"
-                self._settle(verdict, home, None, now_s, count_tokens=True, is_batch=is_batch)
+                self._settle(decision, verdict, home, None, now_s, count_tokens=True)
             elif np.count_nonzero(eligible):
                 choice = Choice(
                     request=request,
@@ -104,20 +151,36 @@ class Policy:
                     work_s=request.work_s,
                     batch_size=len(rest),
                     batch_active_requests=active_at_start,
-                    cursor=self._cursor,
-                    last_picked=self._last_picked,
+                    cursor=decision.cursor,
+                    last_picked=decision.last_picked,
                     now_s=now_s,
                     rng=rng,
                 )
                 rank = self._choose(choice, verdict)
-                self._settle(verdict, rank, choice.eligible, now_s, count_tokens=True, is_batch=is_batch)
+                decision.cursor = rank + 1
+                decision.last_picked[rank] = decision.picks = decision.picks + 1
+                self._settle(decision, verdict, rank, choice.eligible, now_s, count_tokens=True)
             else:
                 verdict.held_for = "room"
-        return verdicts
+        return decision
+
+    def commit(self, decision: Decision) -> None:
+        """Remember a decision. Only the policy's memory changes: the ranks' load is the caller's to charge."""
+        if decision.basis is not self._basis:
+            raise ValueError("the decision was not made from this policy's present memory; decide again")
+        self._basis = object()
+        self._cursor, self._picks, self._last_picked = decision.cursor, decision.picks, decision.last_picked
+        self.warmed |= decision.warmed
+        if self.spec.conversations is not None:
+            for conversation, home in decision.homes.items():
+                self._homes[conversation] = home
+                self._homes.move_to_end(conversation)
+            while len(self._homes) > self.spec.conversations.max_sessions:
+                self._homes.popitem(last=False)
 
     def _awaited_rank(self, request: Request, ranks: Ranks, now_s: float) -> int | None:
         """The one rank that this request insists on, if any."""
-        home = self._home(request, ranks)
+        home = self._home(request, ranks, {})
         if home is None:
             return request.pin if request.strict else None
         assert self.spec.conversations is not None
@@ -127,18 +190,22 @@ class Policy:
         cached_tokens = min(request.prompt_tokens, self._homes[request.conversation].prompt_tokens)
         return home if cached_tokens >= threshold else None
 
-    def _place_by_pin(self, verdict: Verdict, now_s: float, *, is_batch: bool) -> bool:
+    def _place_by_pin(self, decision: Decision, verdict: Verdict, now_s: float) -> bool:
         request, ranks = verdict.request, verdict.ranks
         rank = request.pin
-        if rank is None and self.spec.warm_up:
-            cold = (at for at, name in enumerate(ranks.ids) if name not in self.warmed and ranks.available[at])
-            rank = next(cold, None)
-        if rank is None or self._home(request, ranks) is not None or not self._open_ranks(request, ranks)[rank]:
+        if rank is None:
+            for at, name in enumerate(ranks.ids):
+                if name not in self.warmed and name not in decision.warmed and ranks.available[at]:
+                    rank = at
+                    break
+        if rank is None or not self._open_ranks(request, ranks)[rank]:
+            return False
+        if request.conversation is not None and self._home(request, ranks, decision.homes) is not None:
             return False
         if self.spec.warm_up:
-            self.warmed.add(ranks.ids[rank])
+            decision.warmed.add(ranks.ids[rank])
         verdict.decided_by = "warm_up" if request.pin is None else "pin"
-        self._settle(verdict, rank, None, now_s, count_tokens=self.spec.count_pinned_tokens, is_batch=is_batch)
+        self._settle(decision, verdict, rank, None, now_s, count_tokens=self.spec.count_pinned_tokens)
         return True
 
     def _open_ranks(self, request: Request, ranks: Ranks) -> BoolArray:
@@ -166,8 +233,6 @@ class Policy:
         rank = int(self._picker.pick(choice, total))
         if not 0 <= rank < len(total) or not choice.eligible[rank]:
             raise ValueError("the picker chose a rank that is not eligible")
-        self._cursor = rank + 1
-        self._last_picked[rank] = self._picks = self._picks + 1
         return rank
 
     def _gate(self, choice: Choice) -> None:
@@ -180,13 +245,13 @@ class Policy:
 
     def _settle(
         self,
+        decision: Decision,
         verdict: Verdict,
         rank: int,
         choices: BoolArray | None,
         now_s: float,
         *,
         count_tokens: bool,
-        is_batch: bool,
     ) -> None:
         request, ranks = verdict.request, verdict.ranks
         verdict.rank, verdict.turn = rank, len(verdict.charges)
@@ -195,23 +260,35 @@ class Policy:
             if verdict.hold is not None:
                 verdict.held_for = "wave"
                 return
-        if is_batch:
+        if len(decision.verdicts) > 1:
             charge(verdict, rank, now_s, count_tokens=count_tokens)
         if self.spec.conversations is None or request.conversation is None:
             return
-        if self._home(request, ranks) in (None, rank):  # a turn that overflows keeps its old home
-            self._homes[request.conversation] = _Home(ranks.ids[rank], request.prompt_tokens)
-            self._homes.move_to_end(request.conversation)
-            if len(self._homes) > self.spec.conversations.max_sessions:
-                self._homes.popitem(last=False)
+        if self._home(request, ranks, decision.homes) in (None, rank):  # a turn that overflows keeps its old home
+            decision.homes.pop(request.conversation, None)
+            decision.homes[request.conversation] = _Home(ranks.ids[rank], request.prompt_tokens)
 
-    def _home(self, request: Request, ranks: Ranks) -> int | None:
+    def _home(self, request: Request, ranks: Ranks, newer: Mapping[Hashable, _Home]) -> int | None:
         """The rank that the request's conversation is bound to, unless that rank is gone or down."""
-        home = self._homes.get(request.conversation)
+        home = newer.get(request.conversation) or self._homes.get(request.conversation)
         if home is None or home.rank_id not in ranks.ids:
             return None
         rank = ranks.ids.index(home.rank_id)
         return rank if ranks.available[rank] else None
+
+
+def _scratch(ranks: Ranks) -> Ranks:
+    """A copy that `charge` may write to."""
+    return Ranks(
+        ids=ranks.ids,
+        available=ranks.available,
+        active_requests=ranks.active_requests.copy(),
+        active_tokens=ranks.active_tokens.copy(),
+        queued_prefill_tokens=ranks.queued_prefill_tokens.copy(),
+        context_tokens=ranks.context_tokens.copy(),
+        kv_usage=ranks.kv_usage,
+        pace=ranks.pace.copy(),
+    )
 
 
 def charge(verdict: Verdict, rank: int, now_s: float, *, count_tokens: bool) -> None:
