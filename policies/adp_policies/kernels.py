@@ -25,7 +25,7 @@ _DUTY_OVER_S = 30.0
 _COPY_A_USE = 3.0
 _LEAST_A_REQUEST_S = 0.01  # however quick replies have been, load is never free
 _MEAN_BACKLOGS = 4.0
-_LINED_SHARE = 0.5
+_RANKS_A_LINE = 3
 _FULL_FROM = 0.8
 _OVERDUE_AFTER_S = 1.0
 
@@ -81,7 +81,7 @@ def room(
     # A rank may have a short backlog just because the policy shuns it. But a few ranks can raise the mean to any
     # height while the others would serve at once, so it counts only where lines are common.
     excess_s = total_s / max(ranks, 1) - _MEAN_BACKLOGS * limit_s
-    if excess_s > 0 and lines >= _LINED_SHARE * ranks:
+    if excess_s > 0 and lines * _RANKS_A_LINE > ranks:
         return 0, max(least_s - limit_s, min(excess_s, shortest_line_s - limit_s))
     return count, least_s - limit_s
 

@@ -56,7 +56,7 @@ def test_short_requests_before_and_behind_a_huge_prompt_make_no_line(lockstep):
 
 def test_long_lines_on_a_few_ranks_do_not_stop_the_others(lockstep):
     bench = pool(lockstep, 2, 4)
-    assert all(pinned(bench, rank, HUGE).lease for rank in (0, 1, 4) * 3)
+    assert all(pinned(bench, rank, HUGE).lease for rank in (0, 4) * 3)
     assert goes_at_once(bench)
 
 
@@ -77,7 +77,7 @@ def test_a_huge_prompt_on_every_rank_closes_the_queue(lockstep):
     assert (low.lease, high.lease.rank) == (None, jobs[2].lease.rank)
 
 
-@pytest.mark.parametrize("used", [4, 7])
+@pytest.mark.parametrize("used", [3, 7])
 def test_overload_queues_and_keeps_priorities_though_some_ranks_get_nothing(lockstep, used):
     bench = pool(lockstep, 2, 4)
     flood = [pinned(bench, number % used, 20_000) for number in range(150)]
