@@ -79,8 +79,18 @@ class Dispatcher:
     def enqueue(self, job: Job) -> None:
         job.number = next(self._numbers)
         self.waiting.add(job)
-        if job.front is not None:
+        if job.front is not None and job not in self._holds:
             self._unqueued[job] = None
+
+    def place_at_once(self, job: Job, now_s: float) -> bool:
+        """Where nobody waits, a job that finds room needs no turn. If this gives False, enqueue it."""
+        if self.waiting or self._policy.spec.max_active is not None:
+            return False
+        if now_s >= self._leases.next_estimate_s:
+            self._leases.end_estimated_prefills(now_s)
+        job.number = next(self._numbers)
+        has_room = job.front is not None or self._room_by_backlog(now_s) != 0
+        return has_room and bool(self.bind([job], now_s))
 
     def can_serve(self, job: Job) -> bool:
         """Whether some rank that the job may use is up."""
@@ -194,15 +204,21 @@ class Dispatcher:
             self._follow_fleet()
 
     def _room(self, now_s: float) -> int:
-        """How many may leave: under overload, one for each rank that will soon run out of prefill."""
-        limit_s = self._policy.spec.max_backlog if self._forecast.has_seen_backlogs else None
-        if limit_s is None or len(self.waiting) == len(self._holds) + len(self._unqueued):
-            return len(self.waiting)
+        """How many may leave."""
+        is_queued = len(self.waiting) > len(self._holds) + len(self._unqueued)
+        room = self._room_by_backlog(now_s) if is_queued else None
+        return len(self.waiting) if room is None else len(self._unqueued) + room
+
+    def _room_by_backlog(self, now_s: float) -> int | None:
+        """Under overload, one place for each rank that will soon run out of prefill. None if nothing limits it."""
+        limit_s = self._policy.spec.max_backlog
+        if limit_s is None or not self._forecast.has_seen_backlogs:
+            return None
         tokens = (self.fleet.own + self.fleet.foreign)[:, QUEUED]
         room, wait_s = self.pace.room(tokens, self.fleet.available, limit_s, now_s)
         if not room:
             self._admit_s = min(self._admit_s, now_s + wait_s + _TICK_S)
-        return len(self._unqueued) + room
+        return room
 
     def _in_turn(self, now_s: float) -> Iterator[Job]:
         yield from self._unqueued

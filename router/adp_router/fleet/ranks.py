@@ -56,13 +56,14 @@ class Endpoint:
     table: RankTable | None = None
     """The last that a sidecar gave. One of the first release gives none."""
 
+    def __post_init__(self) -> None:
+        """These are part of its identity, so they outlast a change of its `config`."""
+        self.is_sidecar = self.config.engine == "adp-router"
+        self.is_probed = self.config.source == "probe"
+
     @property
     def healthy(self) -> bool:
         return self.outage is None
-
-    @property
-    def is_sidecar(self) -> bool:
-        return self.config.engine == "adp-router"
 
     @property
     def has_table(self) -> bool:
@@ -114,7 +115,7 @@ class Rank:
     def source(self) -> str:
         if self.mirror is not None:
             return "events"
-        return "probe" if self.endpoint.config.source == "probe" else "learned"
+        return "probe" if self.endpoint.is_probed else "learned"
 
     @property
     def block_size(self) -> int | None:
@@ -128,4 +129,4 @@ class Rank:
     @property
     def is_guessed(self) -> bool:
         """Whether what was sent there has to stand in for a report of its cache."""
-        return self.mirror.partial if self.mirror is not None else self.endpoint.config.source != "probe"
+        return self.mirror.partial if self.mirror is not None else not self.endpoint.is_probed

@@ -40,6 +40,10 @@ class RequestRecord(Struct):
 
     def line(self, why: str | None, held_s: float | None) -> dict[str, object]:
         """The arguments are what only the scheduler knows of the last attempt."""
+        placement_ms, held_ms, ttft_ms, duration_ms = [
+            None if seconds is None else int(seconds * 100_000) / 100
+            for seconds in (self.placement_s, held_s, self.ttft_s, self.duration_s)
+        ]
         return {
             "time": int(time.time() * 1000) / 1000,
             "request_id": self.id,
@@ -58,12 +62,8 @@ class RequestRecord(Struct):
             "output_tokens": self.output_tokens,
             "fallback": self.fallback,
             "attempts": self.attempts,
-            "placement_ms": _ms(self.placement_s),
-            "held_ms": _ms(held_s),
-            "ttft_ms": _ms(self.ttft_s),
-            "duration_ms": _ms(self.duration_s),
+            "placement_ms": placement_ms,
+            "held_ms": held_ms,
+            "ttft_ms": ttft_ms,
+            "duration_ms": duration_ms,
         }
-
-
-def _ms(seconds: float | None) -> float | None:
-    return None if seconds is None else int(seconds * 100_000) / 100

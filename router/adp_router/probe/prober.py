@@ -302,7 +302,7 @@ class Prober:
         heard = ((rank, at_s) for rank, at_s in self._heard_down_s.items() if rank.index != GONE)
         self._heard_down_s = {rank: at_s for rank, at_s in heard if rank.report and not rank.endpoint.has_table}
         self._healthy = [target for target in self.targets if any(one.healthy for one in target.endpoints)]
-        self._probed = np.array([rank.endpoint.config.source == "probe" for rank in ranks], np.bool_)
+        self._probed = np.array([rank.endpoint.is_probed for rank in ranks], np.bool_)
         self._direct = np.array([not rank.endpoint.is_sidecar for rank in ranks], np.bool_)
         self._some_are_direct = bool(self._direct.any())
         spans: dict[object, tuple[int, int]] = {}

@@ -108,7 +108,8 @@ class Delivery:
 
     def close(self) -> None:
         self._exchange = None  # it refers back to this, and would wait for the collector
-        self._context.drop_body()
+        if not self.client.is_committed:
+            self._context.drop_body()
 
     def _plan(self, lease: RankLease) -> Plan:
         context = self._context

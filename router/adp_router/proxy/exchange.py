@@ -85,8 +85,9 @@ class Exchange:
                 if self._is_paused:
                     await self._wait_for_client()
         finally:
-            self.end("client")
-            connection.reader = None
+            if self.ended_by is None:
+                self.end("client")
+            connection.reader = connection.pass_on = None
             del self.reply.parser
             if (
                 self.ended_by == "client"
@@ -217,7 +218,7 @@ class Exchange:
         is_good = reply.status < 300 and not observer.has_error
         is_due = self.is_passing or len(self._held) > _MAX_HELD_BYTES
         if is_due or (is_good and (observer.has_begun or reply.is_whole or not self.is_stream)):
-            if not self.fits_client():
+            if self.client.status and not self.fits_client():
                 self.end("upstream")
                 return
             self.release()

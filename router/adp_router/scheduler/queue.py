@@ -36,10 +36,11 @@ class Queue:
             await self._probe(job)
         if not dispatcher.can_serve(job):
             raise _no_rank(job)
-        dispatcher.enqueue(job)
-        admitted = dispatcher.admit(self._clock())
-        if not self._futures or job in admitted:  # room is given out in turn, so nobody jumps the queue
-            self._bind([other for other in admitted if other is job or not self._is_stale(other)])
+        if not dispatcher.place_at_once(job, self._clock()):
+            dispatcher.enqueue(job)
+            admitted = dispatcher.admit(self._clock())
+            if not self._futures or job in admitted:  # room is given out in turn, so nobody jumps the queue
+                self._bind([other for other in admitted if other is job or not self._is_stale(other)])
         self._set_timer()
         if job.lease is not None:
             return
