@@ -14,7 +14,7 @@ class Seconds(Cost):
     parts = ("wait", "prefill", "delay", "stall", "decode", "memory")
 
     def cost(self, choice: Choice) -> FloatArray:
-        return choice.ranks.pace.price(choice)
+        return choice.ranks.latency.price(choice)
 
 
 class _PrefillTime(Cost):
@@ -103,7 +103,7 @@ class QueueShare(Cost):
     """The requests that wait behind the rank's present prefill, from 0 for the fewest to 1 for the most."""
 
     def cost(self, choice: Choice) -> FloatArray:
-        waiting = np.maximum(choice.ranks.pace.prefilling_requests - 1, 0)
+        waiting = np.maximum(choice.ranks.latency.prefilling_requests - 1, 0)
         counts = waiting[choice.eligible].tolist()
         shares: FloatArray = (waiting - min(counts)) / max(max(counts) - min(counts), 1)
         return shares

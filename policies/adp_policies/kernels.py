@@ -1,4 +1,4 @@
-"""The arithmetic of `Pace`, over every rank at once. docs/default-policy.md gives the formulas and their reasons."""
+"""The arithmetic of `LatencyModel`, over every rank at once. docs/default-policy.md gives the formulas."""
 
 import numpy as np
 from numba import types

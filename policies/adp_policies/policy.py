@@ -101,7 +101,7 @@ class Policy:
         decision = self.decide(batch, ranks, now_s, rng)
         self.commit(decision)
         if decision.ranks is not ranks:
-            ranks.pace = decision.ranks.pace
+            ranks.latency = decision.ranks.latency
             for name in LOADS:
                 getattr(ranks, name)[:] = getattr(decision.ranks, name)
         return decision.verdicts
@@ -241,7 +241,7 @@ class Policy:
         best = int(choice.request.expected_tokens[choice.eligible].max())
         if best / max(length, 1) <= self.spec.match_gate:
             choice.uncached_tokens = np.full_like(choice.uncached_tokens, length)
-            choice.work_s = choice.ranks.pace.work_s(length, np.zeros_like(choice.uncached_tokens))
+            choice.work_s = choice.ranks.latency.work_s(length, np.zeros_like(choice.uncached_tokens))
 
     def _settle(
         self,
@@ -255,7 +255,7 @@ class Policy:
     ) -> None:
         request, ranks = verdict.request, verdict.ranks
         verdict.rank, verdict.turn = rank, len(verdict.charges)
-        if request.wave_limit_s and self.spec.waves and ranks.pace.groups[rank] in ranks.pace.timed_groups:
+        if request.wave_limit_s and self.spec.waves and ranks.latency.groups[rank] in ranks.latency.timed_groups:
             verdict.hold = plan_hold(request, ranks, rank, choices, now_s)
             if verdict.hold is not None:
                 verdict.held_for = "wave"
@@ -287,7 +287,7 @@ def _scratch(ranks: Ranks) -> Ranks:
         queued_prefill_tokens=ranks.queued_prefill_tokens.copy(),
         context_tokens=ranks.context_tokens.copy(),
         kv_usage=ranks.kv_usage,
-        pace=ranks.pace.copy(),
+        latency=ranks.latency.copy(),
     )
 
 
@@ -298,5 +298,5 @@ def charge(verdict: Verdict, rank: int, now_s: float, *, count_tokens: bool) -> 
     load = 1, uncached_tokens, uncached_tokens, request.prompt_tokens * count_tokens
     for name, amount in zip(LOADS, load, strict=True):
         getattr(ranks, name)[rank] += amount
-    ranks.pace.start_prefill(rank, request.work_s.item(rank) * count_tokens, uncached_tokens, now_s)
+    ranks.latency.start_prefill(rank, request.work_s.item(rank) * count_tokens, uncached_tokens, now_s)
     verdict.charges.append(Charge(rank, load))

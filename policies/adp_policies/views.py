@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from adp_policies.arrays import BoolArray, FloatArray, IntArray
 
 if TYPE_CHECKING:  # reading a configuration must not load numba
-    from adp_policies.pace import Pace
+    from adp_policies.latency import LatencyModel
 
 _NO_TOKENS: NDArray[np.uint32] = np.zeros(0, np.uint32)
 
@@ -68,7 +68,7 @@ class Ranks:
     """The whole prompts of the active requests."""
     kv_usage: FloatArray
     """The share of the cache that running requests hold; 0 where nothing reports it."""
-    pace: "Pace"
+    latency: "LatencyModel"
     """For the built-in terms."""
 
 

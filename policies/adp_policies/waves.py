@@ -31,27 +31,27 @@ class Hold(NamedTuple):
 
 def plan_hold(request: Request, ranks: Ranks, rank: int, choices: BoolArray | None, now_s: float) -> Hold | None:
     """None if the request should go to `rank` now. `choices` are the ranks that it might go to later instead."""
-    pace = ranks.pace
-    group, work_s = pace.groups[rank], float(request.work_s[rank])
-    cover_s, decoding, size = pace.survey(ranks, group, now_s)
+    latency = ranks.latency
+    group, work_s = latency.groups[rank], float(request.work_s[rank])
+    cover_s, decoding, size = latency.survey(ranks, group, now_s)
     if cover_s >= _COVERED_SHARE * work_s:
         return None
     # What it would share with a usual prefill, in seconds of all the requests that it stalls.
-    saving_s = decoding * work_s * pace.usual_work_s / (work_s + pace.usual_work_s)
-    partners_per_s = pace.arrivals_per_s * (size - 1) / len(ranks.ids)
+    saving_s = decoding * work_s * latency.usual_work_s / (work_s + latency.usual_work_s)
+    partners_per_s = latency.arrivals_per_s * (size - 1) / len(ranks.ids)
     until_s = request.arrived_s + min(request.wave_limit_s, _HOLD_A_STALL * saving_s)
     if saving_s * partners_per_s < _LEAST_GAIN or until_s <= now_s:
         return None
     others: set[int] = set()
-    if choices is not None and len(pace.timed_groups) > 1:
+    if choices is not None and len(latency.timed_groups) > 1:
         as_good = np.flatnonzero(choices & (request.work_s <= _SIMILAR_WORK * work_s))
-        others = {pace.groups[other] for other in as_good.tolist()}.intersection(pace.timed_groups) - {group}
+        others = {latency.groups[other] for other in as_good.tolist()}.intersection(latency.timed_groups) - {group}
     return Hold(work_s, until_s, (group, *sorted(others)))
 
 
 def due_wave(holds: Mapping[Key, Hold], ranks: Ranks, now_s: float) -> list[Key]:
     """The held requests that should go now. A short one whose time is up does not take the long ones with it."""
-    surveys = {group: ranks.pace.survey(ranks, group, now_s) for group in ranks.pace.timed_groups}
+    surveys = {group: ranks.latency.survey(ranks, group, now_s) for group in ranks.latency.timed_groups}
     cover_s = {group: survey.cover_s if survey.decoding else np.inf for group, survey in surveys.items()}
     for work_s, until_s, groups in holds.values():
         if until_s <= now_s:

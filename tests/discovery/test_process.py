@@ -7,7 +7,7 @@ from tests.support.routers import configuration, ids
 from tests.support.waiting import until
 
 
-async def test_workers_relay_to_what_the_owner_finds(api, engines, tmp_path):
+async def test_workers_relay_to_what_the_scheduler_finds(api, engines, tmp_path):
     api.put(pod("a", A))
     async with serving(tmp_path, configuration(template(engines, api.discover()), workers=2)) as client:
         await until(lambda: api.watches)

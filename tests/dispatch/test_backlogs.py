@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from adp_policies.pace import Pace
+from adp_policies.latency import LatencyModel
 from adp_policies.spec import PolicySpec
 from adp_router.fleet.ranks import QUEUED
 from adp_router.sim.model import FleetSpec
@@ -105,12 +105,12 @@ def test_ranks_that_are_down_do_not_make_lines_look_rare(lockstep):
 
 
 def test_the_queue_opens_when_lines_become_rare_and_says_so_beforehand(lockstep):
-    pace, queued, up = Pace(4), np.zeros(4, np.int64), np.ones(4, bool)
-    pace.set_groups([0 if lockstep else -1] * 4, ())
+    latency, queued, up = LatencyModel(4), np.zeros(4, np.int64), np.ones(4, bool)
+    latency.set_groups([0 if lockstep else -1] * 4, ())
     for rank, work_s in ((0, 500.0), (0, 500.0), (1, 5.0), (1, 5.0)):
-        pace.start_prefill(rank, work_s, 0, 0.0)
-    assert pace.room(queued, up, LIMIT_S, 0.0) == (0, 10 - LIMIT_S)
-    assert pace.room(queued, up, LIMIT_S, 8.001)[0] == 3
+        latency.start_prefill(rank, work_s, 0, 0.0)
+    assert latency.room(queued, up, LIMIT_S, 0.0) == (0, 10 - LIMIT_S)
+    assert latency.room(queued, up, LIMIT_S, 8.001)[0] == 3
 
 
 def simulate(lockstep, lengths_at):

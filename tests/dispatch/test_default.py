@@ -119,11 +119,11 @@ def test_leases_and_speeds_outlast_a_new_policy_and_new_ranks():
     bench.wait(3)
     bench.dispatcher.first_token(job, 3.0)
     bench.finish(job)
-    constants, running = bench.dispatcher.pace.constants.tolist(), bench.send(1000, streams=False)
+    constants, running = bench.dispatcher.latency.constants.tolist(), bench.send(1000, streams=False)
     bench.fleet.config = bench.fleet.config.model_copy(update={"policy": PolicySpec(preset="dynamo")})
     bench.fleet.resize(bench.fleet.endpoints[0], 3)
-    assert bench.dispatcher.pace.constants.tolist() == constants
+    assert bench.dispatcher.latency.constants.tolist() == constants
     assert "resident_tokens" in bench.dispatcher.explain(bench.job(10), 3.0).describe()["ranks"][2]["costs"]
     bench.finish(running)
     assert not bench.fleet.own.any()
-    assert not bench.dispatcher.pace.prefilling_requests.any()
+    assert not bench.dispatcher.latency.prefilling_requests.any()

@@ -23,8 +23,8 @@ async def test_the_last_router_holds_prefills_and_starts_them_together(has_front
         if has_front:
             sidecar = through(last)
             first = await stack.enter_async_context(running(sidecar, clock=lambda: now_s))
-            pace = first.router.scheduler.pools[0].dispatcher.pace
-            assert (pace.groups, pace.timed_groups) == ([0] * 4, ())
+            latency = first.router.scheduler.pools[0].dispatcher.latency
+            assert (latency.groups, latency.timed_groups) == ([0] * 4, ())
         await first.complete(ids(8000, 1))
         await until(last.is_idle)
         dispatcher = last.router.scheduler.pools[0].dispatcher

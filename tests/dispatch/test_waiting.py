@@ -114,7 +114,7 @@ async def test_a_full_queue_lets_a_request_go_rather_than_refuse_it_for_a_wave()
 
 def test_a_rank_that_is_somewhat_slow_still_takes_its_part_of_a_burst():
     bench = Bench({"ranks": 2})
-    bench.dispatcher.pace.table[PREFILL_SLOWNESS, 0] = 1.7
+    bench.dispatcher.latency.table[PREFILL_SLOWNESS, 0] = 1.7
     jobs = [bench.job(20_000) for _ in range(8)]
     for job in jobs:
         bench.dispatcher.enqueue(job)

@@ -81,7 +81,7 @@ def test_queue_share(prefilling, eligible, shares):
     choice = make_choice(eligible=eligible)
     for rank, count in enumerate(prefilling):
         for _ in range(count):
-            choice.ranks.pace.start_prefill(rank, 1.0, 100, 0.0)
+            choice.ranks.latency.start_prefill(rank, 1.0, 100, 0.0)
     assert np.array(cost("queue_share", choice))[eligible].tolist() == shares
 
 

@@ -69,7 +69,7 @@ async def test_workers_share_load_and_limits_and_a_dead_one_is_replaced(tmp_path
     assert not any(worker.is_running() for worker in (second, third))
 
 
-async def test_a_reload_reaches_every_worker_and_none_outlives_the_owner(tmp_path):
+async def test_a_reload_reaches_every_worker_and_none_outlives_the_scheduler(tmp_path):
     async with Emulator(ranks=2, speed=math.inf) as ranks:
         endpoint, pool = {"url": ranks.url, "cache": {"source": "probe"}}, {"tokenizer": "engine"}
         async with serving(tmp_path, settings(endpoint, pool=pool)) as router:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from adp_policies import Ranks, Request
-from adp_policies.pace import Pace
+from adp_policies.latency import LatencyModel
 from adp_policies.policy import Policy, charge
 from adp_policies.spec import PolicySpec
 
@@ -32,12 +32,12 @@ def make_ranks(active_requests, **columns):
         available=np.array(columns.get("available", [True] * count)),
         active_requests=np.array(active_requests, np.int64),
         kv_usage=np.array(columns.get("kv_usage", [0.0] * count)),
-        pace=Pace(count),
+        latency=LatencyModel(count),
         **loads,
     )
 
 
 def make_request(prompt_tokens, matched, **fields):
     matched = np.array(matched, np.int64)
-    fields = {"id": 0, "work_s": Pace(len(matched)).work_s(prompt_tokens, matched)} | fields
+    fields = {"id": 0, "work_s": LatencyModel(len(matched)).work_s(prompt_tokens, matched)} | fields
     return Request(prompt_tokens=prompt_tokens, matched_tokens=matched, expected_tokens=matched, **fields)

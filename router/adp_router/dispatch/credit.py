@@ -3,7 +3,7 @@
 import numpy as np
 
 from adp_policies import IntArray, Request
-from adp_policies.pace import Pace
+from adp_policies.latency import LatencyModel
 from adp_router.dispatch.jobs import Job, Lease
 from adp_router.fleet.fleet import Fleet
 from adp_router.fleet.reusing import BRANCH, CPU, DISK, LAYERS, MOVED, REUSE_NAMES
@@ -13,7 +13,7 @@ _BLEND_SAVES = 0.85  # a blending engine computes the rest again, to mend the se
 _BRANCH_SHARE = 0.5
 
 
-def credit(request: Request, reuse: IntArray, fleet: Fleet, pace: Pace) -> None:
+def credit(request: Request, reuse: IntArray, fleet: Fleet, latency: LatencyModel) -> None:
     """Add to the request's expected tokens the prefill that each rank would save, less what loading costs it."""
     length, expected, tiers = request.prompt_tokens, request.expected_tokens, fleet.config.tiers
     token_s = request.work_s / np.maximum(length - expected, 1)
@@ -26,7 +26,7 @@ def credit(request: Request, reuse: IntArray, fleet: Fleet, pace: Pace) -> None:
     credited = np.maximum(np.minimum(request.matched_tokens + saved.astype(np.int64), length - 1) - expected, 0)
     request.reuse = {**dict(zip(REUSE_NAMES, reuse, strict=True)), "credited_tokens": credited}
     request.expected_tokens = expected + credited
-    request.work_s = pace.work_s(length, request.expected_tokens)
+    request.work_s = latency.work_s(length, request.expected_tokens)
 
 
 def claim(fleet: Fleet, job: Job, lease: Lease, reuse: IntArray) -> None:
@@ -53,8 +53,8 @@ def predict_states(fleet: Fleet, job: Job, lease: Lease, cached_tokens: int | No
     if states is None or lease.resume is None or not job.is_pinned:
         return
     prompt = job.prompt
-    keys = prompt.keys(fleet.grain, fleet.key_model(prompt.scope))
+    keys = prompt.keys(fleet.match_block_size, fleet.key_model(prompt.scope))
     if cached_tokens is None:
-        states.learn(keys, fleet.grain, lease.resume, prompt.length)
+        states.learn(keys, fleet.match_block_size, lease.resume, prompt.length)
     else:
-        states.correct(keys, fleet.grain, lease.resume, prompt.length, cached_tokens)
+        states.correct(keys, fleet.match_block_size, lease.resume, prompt.length, cached_tokens)

@@ -9,7 +9,7 @@ from random import Random
 import numpy as np
 
 from adp_policies import BoolArray, IntArray, Ranks, Request
-from adp_policies.pace import Pace
+from adp_policies.latency import LatencyModel
 from adp_policies.policy import Policy
 from adp_policies.spec import PolicySpec
 from adp_policies.verdicts import Verdict
@@ -63,8 +63,8 @@ class Dispatcher:
         return self._leases.jobs
 
     @property
-    def pace(self) -> Pace:
-        return self._forecast.pace
+    def latency(self) -> LatencyModel:
+        return self._forecast.latency
 
     @property
     def lacks_room(self) -> bool:
@@ -127,19 +127,19 @@ class Dispatcher:
 
     def bind(self, jobs: Sequence[Job], now_s: float) -> list[Job]:
         """Choose ranks for admitted jobs and charge them, in one step. Gives those that now hold a lease."""
-        blind, matches, requests = None, [], []
+        unanswered, matches, requests = None, [], []
         for job in jobs:
             job.report = report = self.report_for(job)
             matches.append(found := match(self.fleet, job.prompt, report))
             requests.append(self._assess(job, found, is_first=job.popularity is None))
-            blind = blind if report is None or report.blind is None else report.blind
+            unanswered = unanswered if report is None or report.unanswered is None else report.unanswered
         try:
-            verdicts = self._policy.place(requests, self._ranks(blind), now_s, self._rng)
+            verdicts = self._policy.place(requests, self._ranks(unanswered), now_s, self._rng)
         except Exception:  # noqa: BLE001 - a user's term may raise anything, and must not fail the request
             if not self._policy_has_failed:
                 _log.exception("The policy of pool %s failed; such requests are placed by load.", self.fleet.name)
             self._policy_has_failed = True
-            verdicts = self._by_load.place(requests, self._ranks(blind), now_s, self._rng)
+            verdicts = self._by_load.place(requests, self._ranks(unanswered), now_s, self._rng)
             for job in jobs:
                 job.fallback = "policy_error"
         outcomes = list(zip(jobs, matches, verdicts, strict=True))
@@ -159,11 +159,11 @@ class Dispatcher:
         """Where the job would go now. It need not be enqueued, and nothing changes."""
         report = self.report_for(job)
         request = self._assess(job, match(self.fleet, job.prompt, report), is_first=False)
-        blind = None if report is None else report.blind
+        unanswered = None if report is None else report.unanswered
         try:
-            return self._policy.preview(request, self._ranks(blind), now_s, self._rng)
+            return self._policy.preview(request, self._ranks(unanswered), now_s, self._rng)
         except Exception:  # noqa: BLE001 - as in `bind`
-            return self._by_load.preview(request, self._ranks(blind), now_s, self._rng)
+            return self._by_load.preview(request, self._ranks(unanswered), now_s, self._rng)
 
     def report_for(self, job: Job) -> ProbeReport | None:
         """What the probes said, unless ranks have come or gone since."""
@@ -215,7 +215,7 @@ class Dispatcher:
         if limit_s is None or not self._forecast.has_seen_backlogs:
             return None
         tokens = (self.fleet.own + self.fleet.foreign)[:, QUEUED]
-        room, wait_s = self.pace.room(tokens, self.fleet.available, limit_s, now_s)
+        room, wait_s = self.latency.room(tokens, self.fleet.available, limit_s, now_s)
         if not room:
             self._admit_s = min(self._admit_s, now_s + wait_s + _TICK_S)
         return room
@@ -235,10 +235,10 @@ class Dispatcher:
             lease = self._leases.open(job, found, verdict, now_s)
             if job.held_for is not None:
                 verdict.held_for, verdict.held_s = job.held_for, now_s - job.arrived_s
-            if job.report is not None and (blind := job.report.blind) is not None:
-                # A blind rank that falls behind its share is next scored as if it had the best match.
-                self._owed += blind / np.count_nonzero(self.fleet.available)
-                self._owed[verdict.rank] -= lease.blind
+            if job.report is not None and (unanswered := job.report.unanswered) is not None:
+                # An unanswered rank that falls behind its share is next scored as if it had the best match.
+                self._owed += unanswered / np.count_nonzero(self.fleet.available)
+                self._owed[verdict.rank] -= lease.unanswered
                 self._owed.clip(-_MAX_SHARE_OWED, 2 * _MAX_SHARE_OWED, out=self._owed)
         self._admit_s = now_s  # this may give others cover, or leave room for them
 
@@ -249,20 +249,25 @@ class Dispatcher:
 
     def _assess(self, job: Job, found: Match, *, is_first: bool) -> Request:
         fleet, prompt, scored = self.fleet, job.prompt, found.expected
-        if (report := self.report_for(job)) is not None and report.blind is not None:
-            scored = np.where(report.blind & (self._owed >= _MAX_SHARE_OWED), scored.max(), scored)
+        if (report := self.report_for(job)) is not None and report.unanswered is not None:
+            scored = np.where(report.unanswered & (self._owed >= _MAX_SHARE_OWED), scored.max(), scored)
         request = self._request(job, found.matched, scored)
         if found.reuse is not None:
-            credit(request, found.reuse, fleet, self.pace)
+            credit(request, found.reuse, fleet, self.latency)
             if found.reuse[BRANCH].any():
                 self._popularity.is_hybrid = True
         best = int(scored.argmax())
-        keys, blocks = prompt.keys(fleet.grain, fleet.key_model(prompt.scope)), scored.item(best) // fleet.grain
+        keys, blocks = (
+            prompt.keys(fleet.match_block_size, fleet.key_model(prompt.scope)),
+            scored.item(best) // fleet.match_block_size,
+        )
         key = keys.item(blocks - 1) if 0 < blocks <= len(keys) else None
         if job.popularity is not None:
             request.popularity = job.popularity
         elif key is not None:
-            request.popularity = self._popularity.of(key, is_stored=found.matched.item(best) // fleet.grain == blocks)
+            request.popularity = self._popularity.of(
+                key, is_stored=found.matched.item(best) // fleet.match_block_size == blocks
+            )
         if is_first:
             job.popularity = request.popularity
             self._popularity.count(key)
@@ -278,10 +283,10 @@ class Dispatcher:
             prompt_tokens=job.prompt.length,
             matched_tokens=matched,
             expected_tokens=expected,
-            work_s=self._forecast.pace.work_s(job.prompt.length, expected),
+            work_s=self._forecast.latency.work_s(job.prompt.length, expected),
             leading_tokens=job.prompt.tokens[:_LEADING_TOKENS],
             arrived_s=job.arrived_s,
-            wave_limit_s=self._wave_limit_s(job) if self._forecast.pace.timed_groups else 0.0,
+            wave_limit_s=self._wave_limit_s(job) if self._forecast.latency.timed_groups else 0.0,
             pin=None if job.pin is None or job.pin.index == GONE else job.pin.index,
             strict=job.strict,
             conversation=job.conversation,
@@ -313,12 +318,12 @@ class Dispatcher:
             allowed = narrowed if (narrowed & fleet.available).any() else allowed
         return allowed
 
-    def _ranks(self, blind: BoolArray | None) -> Ranks:
+    def _ranks(self, unanswered: BoolArray | None) -> Ranks:
         fleet = self.fleet
         foreign = fleet.foreign
-        if blind is not None:  # silence must make a rank look neither idle nor busy
-            heard = foreign[fleet.available & ~blind]
-            foreign = np.where(blind[:, None], heard.sum(axis=0) // max(len(heard), 1), foreign)
+        if unanswered is not None:  # silence must make a rank look neither idle nor busy
+            heard = foreign[fleet.available & ~unanswered]
+            foreign = np.where(unanswered[:, None], heard.sum(axis=0) // max(len(heard), 1), foreign)
         load = (fleet.own + foreign).T
         if fleet.penalty is not None:  # it raises a rank's cost, but takes none of its places
             full = np.maximum(load[REQUESTS], (self._policy.spec.max_active or 2**31) - 1)
@@ -332,12 +337,12 @@ class Dispatcher:
             queued_prefill_tokens=load[2],
             context_tokens=load[3],
             kv_usage=fleet.kv_usage.copy(),
-            pace=self._forecast.pace,
+            latency=self._forecast.latency,
         )
 
     def _follow_fleet(self) -> None:
         fleet, spec, earlier = self.fleet, self.fleet.config.policy, self._policy
-        groups, is_new_layout = (self.pace.groups, self.pace.timed_groups), self._layout != fleet.layout
+        groups, is_new_layout = (self.latency.groups, self.latency.timed_groups), self._layout != fleet.layout
         if spec is not earlier.spec:
             self._policy, self._by_load, self._policy_has_failed = Policy(spec), _by_load(spec), False
             self._policy.inherit(earlier)
@@ -349,7 +354,7 @@ class Dispatcher:
             self._forecast.lay_out()
             self._leases.charge_again()
         self._forecast.group(self._announced)
-        if is_new_layout or spec != earlier.spec or groups != (self.pace.groups, self.pace.timed_groups):
+        if is_new_layout or spec != earlier.spec or groups != (self.latency.groups, self.latency.timed_groups):
             self._leases.track_sharing(wanted="resident_tokens" in spec.costs)
             for job in list(self._holds):
                 self.end_hold(job)

@@ -1,11 +1,11 @@
-"""Keeps a pool's `Pace` true: which ranks step together, what prefill they have ahead, and how fast they are."""
+"""Keeps a pool's `LatencyModel` true: which ranks step together, their prefill ahead, and how fast they are."""
 
 from collections.abc import Collection
 
 import numpy as np
 
 from adp_policies.kernels import INDEPENDENT, OUTPUT_TOKENS
-from adp_policies.pace import Pace
+from adp_policies.latency import LatencyModel
 from adp_router.dispatch import speeds
 from adp_router.dispatch.jobs import Job, Lease
 from adp_router.fleet.fleet import Fleet
@@ -36,7 +36,7 @@ class _Stalls:
 
 class Forecast:
     def __init__(self, fleet: Fleet) -> None:
-        self.pace = Pace(0)
+        self.latency = LatencyModel(0)
         self._fleet = fleet
         self._speeds = speeds.Speeds()
         self._ranks: list[Rank] = []
@@ -53,14 +53,14 @@ class Forecast:
 
     def lay_out(self) -> None:
         """Follow the fleet's ranks. Those that stay keep what is known of them."""
-        ranks, earlier = self._fleet.ranks, self.pace
-        self.pace = pace = Pace(len(ranks))
-        pace.constants = earlier.constants
-        pace.arrivals_per_s, pace.usual_work_s = earlier.arrivals_per_s, earlier.usual_work_s
+        ranks, earlier = self._fleet.ranks, self.latency
+        self.latency = latency = LatencyModel(len(ranks))
+        latency.constants = earlier.constants
+        latency.arrivals_per_s, latency.usual_work_s = earlier.arrivals_per_s, earlier.usual_work_s
         errors, present = np.zeros((2, len(ranks))), set(ranks)
         for was, rank in enumerate(self._ranks):
             if rank in present:
-                pace.table[:, rank.index], errors[:, rank.index] = earlier.table[:, was], self._speeds.errors[:, was]
+                latency.table[:, rank.index], errors[:, rank.index] = earlier.table[:, was], self._speeds.errors[:, was]
         self._ranks, self._speeds.errors = list(ranks), errors
 
     def group(self, announced: Collection[Endpoint]) -> None:
@@ -72,41 +72,41 @@ class Forecast:
                 first.setdefault(rank.endpoint.replica, rank.index)
         groups = [first.get(rank.endpoint.replica, INDEPENDENT) for rank in ranks]
         timed = (group for group in first.values() if not ranks[group].endpoint.is_sidecar)
-        self.pace.set_groups(groups, tuple(timed))
+        self.latency.set_groups(groups, tuple(timed))
         leaders = [rank if group == INDEPENDENT else ranks[group] for rank, group in zip(ranks, groups, strict=True)]
         self._stalls_of = {leader: self._stalls_of.get(leader) or _Stalls() for leader in leaders}
         self._stalls = [self._stalls_of[leader] for leader in leaders]
 
     def note_arrival(self, arrived_s: float, work_s: float) -> None:
-        pace = self.pace
+        latency = self.latency
         if self._arrivals:
             gap_s = min(max(arrived_s - self._arrived_s, 0.0), _LONGEST_GAP_S)
             self._gap_s += (gap_s - self._gap_s) / min(self._arrivals, _MEAN_OVER)
-            pace.arrivals_per_s = 1 / max(self._gap_s, 1e-6)
+            latency.arrivals_per_s = 1 / max(self._gap_s, 1e-6)
         self._arrivals += 1
         self._arrived_s = max(arrived_s, self._arrived_s)
-        pace.usual_work_s += (work_s - pace.usual_work_s) / min(self._arrivals, _MEAN_OVER)
-        self._speeds.forget_a_little(pace.table)
+        latency.usual_work_s += (work_s - latency.usual_work_s) / min(self._arrivals, _MEAN_OVER)
+        self._speeds.forget_a_little(latency.table)
 
     def start_prefill(self, lease: Lease) -> float:
         """Call this before the lease is charged. Gives the time at which its prefill should end."""
         index, now_s, fleet = lease.rank.index, lease.placed_s, self._fleet
         stalls = self._stalls[index]
-        until_s = self.pace.start_prefill(index, lease.work_s, lease.uncached_tokens, now_s)
+        until_s = self.latency.start_prefill(index, lease.work_s, lease.uncached_tokens, now_s)
         is_first = not (fleet.own.item(index, QUEUED) or fleet.foreign.item(index, QUEUED))
-        lease.runs_alone = is_first and (self.pace.groups[index] == INDEPENDENT or stalls.until_s <= now_s)
+        lease.runs_alone = is_first and (self.latency.groups[index] == INDEPENDENT or stalls.until_s <= now_s)
         lease.ahead_s = until_s - lease.work_s - now_s
         stalls.extend(until_s, now_s)
         return until_s
 
     def end_prefill(self, lease: Lease, now_s: float) -> None:
         index = lease.rank.index
-        self.pace.end_prefill(index, lease.work_s, lease.uncached_tokens, now_s)
+        self.latency.end_prefill(index, lease.work_s, lease.uncached_tokens, now_s)
         lease.prefilled_s, lease.stalls_s = now_s, self._stalls[index].read(now_s)
 
     def learn(self, job: Job, lease: Lease, usage: Usage, now_s: float) -> None:
         """From a request that was served to its end."""
-        index, constants, length = lease.rank.index, self.pace.constants, job.prompt.length
+        index, constants, length = lease.rank.index, self.latency.constants, job.prompt.length
         if lease.ahead_s > _TELLING_WAIT_S:
             waited_s = (lease.prefilled_s if lease.saw_first_token else now_s) - lease.placed_s - lease.work_s
             self._waits += 1
@@ -141,5 +141,5 @@ class Forecast:
             self._sample(index, (0.0, 0.0, 0.0, *decode), now_s - lease.prefilled_s)
 
     def _sample(self, index: int, counts: tuple[float, ...], seconds: float) -> None:
-        pace, evidence = self.pace, self._speeds
-        speeds.learn(pace.table, pace.constants, evidence.errors, evidence.samples, index, counts, seconds)
+        latency, evidence = self.latency, self._speeds
+        speeds.learn(latency.table, latency.constants, evidence.errors, evidence.samples, index, counts, seconds)

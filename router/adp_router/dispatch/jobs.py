@@ -26,7 +26,7 @@ class Lease:
     uncached_tokens: int
     work_s: float
     """How long its prefill is expected to take."""
-    blind: bool
+    unanswered: bool
     """The rank's probe did not answer."""
     placed_s: float
     prefilling: bool = True

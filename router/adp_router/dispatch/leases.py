@@ -34,7 +34,7 @@ class Leases:
         fleet, prompt, index = self._fleet, job.prompt, verdict.rank
         assert index is not None
         matched, expected = found.matched.item(index), found.expected.item(index)
-        blind = None if job.report is None else job.report.blind
+        unanswered = None if job.report is None else job.report.unanswered
         job.lease = lease = Lease(
             rank=fleet.ranks[index],
             verdict=verdict,
@@ -43,9 +43,11 @@ class Leases:
             expected_tokens=expected,
             uncached_tokens=max(prompt.length - expected, 1),
             work_s=verdict.request.work_s.item(index),
-            blind=blind is not None and bool(blind[index]),
+            unanswered=unanswered is not None and bool(unanswered[index]),
             placed_s=now_s,
-            pending_keys=prompt.keys(fleet.grain, fleet.key_model(prompt.scope))[matched // fleet.grain :],
+            pending_keys=prompt.keys(fleet.match_block_size, fleet.key_model(prompt.scope))[
+                matched // fleet.match_block_size :
+            ],
         )
         self.jobs.add(job)
         lease.rank.placed_s = now_s
@@ -142,7 +144,7 @@ class Leases:
             self._fleet.table.remove(lease.rank.pending_lane, lease.pending_keys)
 
     def _learn_prompt(self, job: Job, lease: Lease) -> None:
-        unreported = lease.rank.source == "learned" or lease.blind or not self._fleet.trusts_reports
+        unreported = lease.rank.source == "learned" or lease.unanswered or not self._fleet.trusts_reports
         if job.is_pinned and (unreported or job.prompt.has_stand_ins):
             lease.stamps = learning.learn(self._fleet, lease.rank, job.prompt)
             lease.pinned_keys = learning.pin(self._fleet, lease.rank, job.prompt)
@@ -154,7 +156,7 @@ class Leases:
         if lease.stamps is None and job.is_pinned and rank.mirror is not None and rank.mirror.partial:
             # Only what the mirror missed: for the rest it knows better, as it also hears of evictions.
             mirrored = int(match(fleet, prompt, None).reported[rank.index])
-            if mirrored + (rank.block_size or fleet.grain) < prompt.length:
+            if mirrored + (rank.block_size or fleet.match_block_size) < prompt.length:
                 lease.stamps = learning.learn(fleet, rank, prompt)
         if (lease.stamps is None and lease.resume is None) or usage.cached_tokens is None:
             return

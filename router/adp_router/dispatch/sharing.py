@@ -13,7 +13,7 @@ class Sharing:
 
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
-        self._grain = fleet.grain
+        self._match_block_size = fleet.match_block_size
         self._lanes = np.array([fleet.table.open_lane() for _ in fleet.ranks], np.int64)
         self._blocks = np.zeros_like(self._lanes)
         self._repeated_blocks = np.zeros_like(self._lanes)
@@ -36,11 +36,11 @@ class Sharing:
     def repeated_tokens(self, job: Job) -> IntArray:
         """With the job added to each rank: the tokens by which the sum of the prompts overstates their memory."""
         tokens = np.zeros_like(self._lanes)
-        self._fleet.table.extend_matches(self._lanes, self._keys_of(job), self._grain, tokens)
-        return tokens + self._repeated_blocks * self._grain
+        self._fleet.table.extend_matches(self._lanes, self._keys_of(job), self._match_block_size, tokens)
+        return tokens + self._repeated_blocks * self._match_block_size
 
     def _keys_of(self, job: Job) -> Keys:
-        return job.prompt.keys(self._grain, self._fleet.key_model(job.prompt.scope))
+        return job.prompt.keys(self._match_block_size, self._fleet.key_model(job.prompt.scope))
 
     def _count(self, rank: int, blocks: int) -> None:
         self._blocks[rank] += blocks

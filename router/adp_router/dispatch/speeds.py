@@ -23,7 +23,7 @@ from adp_policies.kernels import (
     STEP_S,
     TOKEN_S,
 )
-from adp_policies.pace import PRIOR
+from adp_policies.latency import PRIOR
 
 _PRIOR = np.array(PRIOR)
 _TERMS = STALL + 1
@@ -114,7 +114,7 @@ def learn(
 
 
 class Speeds:
-    """The evidence behind the constants and the slowness of a `Pace`."""
+    """The evidence behind the constants and the slowness of a `LatencyModel`."""
 
     def __init__(self) -> None:
         self.errors = np.zeros((2, 0))

@@ -11,6 +11,7 @@ from adp_router.config.schema import Config, EndpointConfig, PoolConfig
 from adp_router.discovery.found import DiscoveryError
 from adp_router.discovery.searches import look
 from adp_router.doctor import trials
+from adp_router.doctor.cache_observers import Subscription
 from adp_router.doctor.findings import Finding, Grade, failure, ok, quoted, skipped, warning
 from adp_router.doctor.peering import Peering, offered_token
 from adp_router.doctor.salts import check_salts
@@ -18,7 +19,6 @@ from adp_router.doctor.sources import Source, open_events, open_probe
 from adp_router.doctor.subject import Subject
 from adp_router.doctor.survey import Survey, advice, survey
 from adp_router.doctor.tokens import check_tokens
-from adp_router.doctor.witnesses import Subscription
 from adp_router.engines.client import CallError, Client, open_session
 from adp_router.engines.registry import ENGINES
 from adp_router.prompts.apis import Api
@@ -139,7 +139,7 @@ class _Examination:
             except TokenizerError as error:
                 problem, _, fix = str(error).rpartition("; ")
                 return failure("tokens", problem or fix, fix)
-            return await check_tokens(subject, reader, is_reported=source.witness is not None)
+            return await check_tokens(subject, reader, is_reported=source.observer is not None)
 
     async def _try_cache(self, subject: Subject, source: Source) -> AsyncIterator[Finding]:
         await subject.greet()
@@ -152,8 +152,8 @@ class _Examination:
             for finding in await check_salts(subject, source, self._config.tenants, self._wait_s, [Api.EMBEDDINGS]):
                 yield finding
             return
-        if isinstance(source.witness, Subscription):
-            subject.block_size = source.witness.block_size or subject.block_size
+        if isinstance(source.observer, Subscription):
+            subject.block_size = source.observer.block_size or subject.block_size
         pin = trials.judge_pin(subject, visits)
         of_source = list(trials.judge_source(subject, source, visits, pin))
         for finding in (trials.judge_usage(subject, visits), pin, *of_source):
@@ -162,7 +162,7 @@ class _Examination:
             yield skipped("salt", "it needs a pin that is obeyed")
             return
         if of_source[0].grade is Grade.FAILURE:
-            source = source._replace(witness=None)
+            source = source._replace(observer=None)
         for finding in await check_salts(subject, source, self._config.tenants, self._wait_s):
             yield finding
 
@@ -177,7 +177,7 @@ def _judge_ranks(subject: Subject, source: Source) -> Finding:
     if reported and configured and reported != configured and subject.config.first_rank is None:
         fix = f"set ranks: {reported}, or remove that key"
         return failure("ranks", f"the engine reports {reported}, but {configured} are configured", fix)
-    if reported or (source.check == "probe" and source.witness is not None):
+    if reported or (source.check == "probe" and source.observer is not None):
         return ok("ranks", f"{subject.ranks}")
     if configured or not subject.config.can_be_pinned:
         return ok("ranks", f"{subject.ranks}, as configured")

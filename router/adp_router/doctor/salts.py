@@ -9,10 +9,10 @@ import msgspec
 
 from adp_router.config.salts import bars_on, is_barred
 from adp_router.config.tenants import TenantsConfig
+from adp_router.doctor.cache_observers import await_matches
 from adp_router.doctor.findings import Finding, Grade, failure, ok, skipped, warning
 from adp_router.doctor.sources import Source
 from adp_router.doctor.subject import Served, Subject
-from adp_router.doctor.witnesses import await_matches
 from adp_router.engines.base import Count, shaped
 from adp_router.engines.client import CallError
 from adp_router.peer.headers import BARRED
@@ -70,14 +70,14 @@ async def check_salts(
         outcome = None
         try:
             outcome = await _try(subject, api)
-            finding = await _judge(subject, api, outcome, tenants, is_reported=source.witness is not None)
+            finding = await _judge(subject, api, outcome, tenants, is_reported=source.observer is not None)
         except CallError as error:
             if api in _PLAIN_APIS or error.status is None:
                 raise
             finding = warning("salt", f"a trial failed, so salts are untested there: {error}", "see the engine's log")
         routes.setdefault(finding, []).append(api.value)
         if api is Api.COMPLETIONS and outcome is _Outcome.APART:
-            findings += await _check_witness(subject, source, wait_s)
+            findings += await _check_observer(subject, source, wait_s)
     for finding, names in routes.items():
         findings.append(finding._replace(verdict=finding.verdict.replace(_ROUTES, ", ".join(names))))
     return sorted(findings, key=lambda finding: _WORST_FIRST.index(finding.grade))
@@ -187,13 +187,13 @@ async def _refusal(
     return None
 
 
-async def _check_witness(subject: Subject, source: Source, wait_s: float) -> list[Finding]:
-    if source.witness is None or subject.config.engine == "trtllm":
+async def _check_observer(subject: Subject, source: Source, wait_s: float) -> list[Finding]:
+    if source.observer is None or subject.config.engine == "trtllm":
         return []
     plain = subject.new_ids()
     await subject.send(salted := _salted(plain))
-    own = await await_matches(source.witness, subject.prompt_of(salted), 0, wait_s)
-    if any(own) and not any(await source.witness.matches(subject.prompt_of(plain))):
+    own = await await_matches(source.observer, subject.prompt_of(salted), 0, wait_s)
+    if any(own) and not any(await source.observer.matches(subject.prompt_of(plain))):
         return []
     fix = "use vLLM 0.17 or SGLang 0.5.18 or later; an embedded probe needs the engine's form of `salt`"
     return [failure("salt", f"the engine keeps salts apart, but {source.place} does not", fix)]

@@ -1,4 +1,4 @@
-"""Finds the witness for an endpoint's source of cache knowledge, and says what is wrong with that source."""
+"""Finds the observer for an endpoint's source of cache knowledge, and says what is wrong with that source."""
 
 import ssl
 from collections.abc import Sequence
@@ -11,9 +11,9 @@ import zmq
 from adp_router.cache.keys import Prompt, Scope
 from adp_router.config.schema import Config, EndpointConfig
 from adp_router.config.values import HostPort
+from adp_router.doctor.cache_observers import CacheObserver, Probe, Subscription, silent_replays
 from adp_router.doctor.findings import Finding, failure, skipped, warning
 from adp_router.doctor.subject import Subject
-from adp_router.doctor.witnesses import Probe, Subscription, Witness, silent_replays
 from adp_router.engines.base import EventSource, shaped
 from adp_router.engines.client import CallError, Client
 from adp_router.fleet.feeds import event_sources
@@ -34,10 +34,10 @@ class Connect(Protocol):
 class Source(NamedTuple):
     check: str
     """`events` or `probe`."""
-    witness: Witness | None
+    observer: CacheObserver | None
     findings: Sequence[Finding] = ()
     place: str = ""
-    """Where the witness has its knowledge from."""
+    """Where the observer has its knowledge from."""
     fix: str = ""
     """What to do if it stays silent."""
 

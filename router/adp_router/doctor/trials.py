@@ -1,14 +1,14 @@
-"""Tries the cache with prompts that are new to it, and sees what the ranks reuse and what the witness reports."""
+"""Tries the cache with prompts that are new to it, and sees what the ranks reuse and what the observer reports."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from adp_router.doctor.cache_observers import await_matches
 from adp_router.doctor.findings import Finding, Grade, failure, ok, skipped, warning
 from adp_router.doctor.sources import Source
 from adp_router.doctor.subject import Served, Subject
-from adp_router.doctor.witnesses import await_matches
 
 _USAGE_FLAGS = {"vllm": "--enable-prompt-tokens-details", "sglang": "--enable-cache-report"}
 _NO_REUSE = "the engine reports no reuse"
@@ -20,18 +20,18 @@ class Visit(NamedTuple):
     first: Served
     second: Served
     matches: list[int]
-    """What the witness then said of every rank."""
+    """What the observer then said of every rank."""
 
 
 async def visit_ranks(subject: Subject, source: Source, wait_s: float) -> list[Visit]:
     """The same prompt goes to each rank in turn, so each should find it cold and then warm. Raises `CallError`."""
-    body = subject.new_text() if source.witness is None else subject.new_ids()
+    body = subject.new_text() if source.observer is None else subject.new_ids()
     visits = []
     for rank in range(subject.ranks):
         first, second = await subject.send(body, rank), await subject.send(body, rank)
         matches = []
-        if source.witness is not None:
-            matches = await await_matches(source.witness, subject.prompt_of(body), rank, wait_s)
+        if source.observer is not None:
+            matches = await await_matches(source.observer, subject.prompt_of(body), rank, wait_s)
             if np.count_nonzero(matches) <= rank:
                 wait_s = 0  # the verdict is in
         visits.append(Visit(first, second, matches))
@@ -70,7 +70,7 @@ def judge_pin(subject: Subject, visits: list[Visit]) -> Finding:
 
 
 def judge_source(subject: Subject, source: Source, visits: list[Visit], pin: Finding) -> Iterator[Finding]:
-    if source.witness is None:
+    if source.observer is None:
         yield skipped("block size", "neither events nor a probe were read")
         return
     silent = [rank for rank in range(subject.ranks) if rank not in _holders(visits[-1])]

@@ -12,7 +12,7 @@ from adp_router.cache.mirror import Mirror
 from adp_router.cache.table import NO_LANE, BlockTable
 from adp_router.config.schema import MAX_RANKS, EndpointConfig, PoolConfig
 from adp_router.fleet.health import STALLED, Event, Health, Outage, State
-from adp_router.fleet.ranks import GONE, LOAD_NAMES, MIN_GRAIN, Endpoint, Rank, Server
+from adp_router.fleet.ranks import GONE, LOAD_NAMES, MIN_MATCH_BLOCK_SIZE, Endpoint, Rank, Server
 from adp_router.fleet.reusing import Reuse
 from adp_router.reuse.stores import Stores
 
@@ -42,7 +42,7 @@ class Fleet:
         self.ranks: list[Rank] = []
         self.layout = 0
         """Goes up whenever ranks come or go, which makes older arrays meaningless."""
-        self.grain = MIN_GRAIN
+        self.match_block_size = MIN_MATCH_BLOCK_SIZE
         """The block size of what is learned and pending."""
         self._lay_out()
 
@@ -109,8 +109,8 @@ class Fleet:
 
     def refresh(self) -> None:
         self.servers = {rank.server: rank.endpoint for rank in self.ranks}
-        self.common_block_size = gcd(*(rank.block_size or MIN_GRAIN for rank in self.ranks))
-        self.grain = max(self.common_block_size, MIN_GRAIN)
+        self.common_block_size = gcd(*(rank.block_size or MIN_MATCH_BLOCK_SIZE for rank in self.ranks))
+        self.match_block_size = max(self.common_block_size, MIN_MATCH_BLOCK_SIZE)
         self.mirror_lanes: dict[int, IntArray] = {}
         for rank in self.ranks:
             if rank.mirror is not None and rank.mirror.block_size:
@@ -144,7 +144,7 @@ class Fleet:
 
     def limit_learned(self, rank: Rank) -> None:
         tokens = rank.capacity_tokens
-        self.table.limit(rank.learned_lane, tokens and tokens // self.grain)
+        self.table.limit(rank.learned_lane, tokens and tokens // self.match_block_size)
 
     def _follow_outages(self) -> None:
         """The endpoints of one replica fail together."""

@@ -19,14 +19,14 @@ _MIN_PROMPTS = 16
 
 def learn(fleet: Fleet, rank: Rank, prompt: Prompt) -> Stamps:
     """Note that the rank has prefilled the prompt. The stamps say when each block was last used before."""
-    return fleet.table.touch(rank.learned_lane, prompt.keys(fleet.grain, fleet.key_model(prompt.scope)))
+    return fleet.table.touch(rank.learned_lane, prompt.keys(fleet.match_block_size, fleet.key_model(prompt.scope)))
 
 
 def pin(fleet: Fleet, rank: Rank, prompt: Prompt) -> Keys | None:
     """Keep a learned prompt for as long as it runs, as the engine does. Gives the keys to unpin, if it could go."""
     if not rank.capacity_tokens:
         return None
-    keys = prompt.keys(fleet.grain, fleet.key_model(prompt.scope))
+    keys = prompt.keys(fleet.match_block_size, fleet.key_model(prompt.scope))
     fleet.table.pin(rank.learned_lane, keys)
     return keys
 
@@ -38,15 +38,15 @@ def correct(fleet: Fleet, rank: Rank, stamps: Stamps, predicted_tokens: int, cac
     for want of room: llama.cpp overwrites the tail of a similar prompt. So a miss shrinks the capacity by only a part,
     and each hit wins some back.
     """
-    table, lane, grain = fleet.table, rank.learned_lane, fleet.grain
-    held_tokens, capacity = table.size(lane) * grain, rank.learned_capacity_tokens
-    slack = max(predicted_tokens * _MISS_SHARE, grain)
-    first_lost = -(-cached_tokens // grain)
+    table, lane, match_block_size = fleet.table, rank.learned_lane, fleet.match_block_size
+    held_tokens, capacity = table.size(lane) * match_block_size, rank.learned_capacity_tokens
+    slack = max(predicted_tokens * _MISS_SHARE, match_block_size)
+    first_lost = -(-cached_tokens // match_block_size)
     if predicted_tokens - cached_tokens > slack and first_lost < len(stamps) and stamps[first_lost]:
         if not cached_tokens:  # a prompt's head is the last of it to be evicted, so all that is older has gone too
             table.forget_before(lane, int(stamps[0]) + 1)
-        capacity = max(int(held_tokens * _SHRINK), _MIN_PROMPTS * len(stamps) * grain)
-    elif capacity is None or not cached_tokens or held_tokens + grain <= capacity:
+        capacity = max(int(held_tokens * _SHRINK), _MIN_PROMPTS * len(stamps) * match_block_size)
+    elif capacity is None or not cached_tokens or held_tokens + match_block_size <= capacity:
         return
     else:
         is_surprise = cached_tokens - predicted_tokens > slack

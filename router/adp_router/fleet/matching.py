@@ -19,7 +19,7 @@ class ProbeReport(NamedTuple):
     layout: int
     matched: IntArray
     pending: IntArray
-    blind: BoolArray | None
+    unanswered: BoolArray | None
     """The ranks whose probe gave no answer, if any."""
     reuse: IntArray | None = None
     """A row for each of `REUSE_NAMES`, if some probe reported any."""
@@ -47,7 +47,7 @@ def match(fleet: Fleet, prompt: Prompt, report: ProbeReport | None) -> Match:
 
     def extended(tokens: IntArray, lanes: IntArray) -> IntArray:
         tokens = tokens.copy()
-        table.extend_matches(lanes, prompt.keys(fleet.grain, model), fleet.grain, tokens)
+        table.extend_matches(lanes, prompt.keys(fleet.match_block_size, model), fleet.match_block_size, tokens)
         return tokens
 
     matched = reported if fleet.trusts_reports else np.zeros_like(reported)
@@ -60,6 +60,6 @@ def match(fleet: Fleet, prompt: Prompt, report: ProbeReport | None) -> Match:
     expected = matched
     if report is not None:
         expected = np.maximum(expected, report.pending)
-        if report.blind is not None:
-            expected = extended(expected, np.where(report.blind, fleet.learned_lanes, NO_LANE))
+        if report.unanswered is not None:
+            expected = extended(expected, np.where(report.unanswered, fleet.learned_lanes, NO_LANE))
     return Match(reported, matched, extended(expected, fleet.pending_lanes), reuse)

@@ -39,7 +39,7 @@ class _Fleet(Protocol):
     stores: Stores
     ranks: list[Rank]
     ids: list[str]
-    grain: int
+    match_block_size: int
     trusts_reports: bool
 
     def key_model(self, scope: Scope) -> str: ...
@@ -184,8 +184,8 @@ class Reuse:
                 reported[rank.index] = resume.usable_tokens
         for rank, states in self._states.items():
             held = matched.item(rank.index)
-            if held and rank not in self._groups and len(keys := prompt.keys(fleet.grain, model)):
-                predicted = states.resume(keys, fleet.grain, held)
+            if held and rank not in self._groups and len(keys := prompt.keys(fleet.match_block_size, model)):
+                predicted = states.resume(keys, fleet.match_block_size, held)
                 matched[rank.index], branch[rank.index] = predicted
                 reported[rank.index] = min(reported.item(rank.index), predicted.usable_tokens)
 

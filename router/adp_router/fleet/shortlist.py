@@ -33,8 +33,10 @@ class Shortlist:
         if len(candidates) <= fleet.config.max_probes:
             return usable
         count = (fleet.config.max_probes - _SPARES) // len(_DEPTHS_TOKENS)
-        keys = prompt.keys(fleet.grain, fleet.key_model(prompt.scope))
-        depths = [blocks - 1 for tokens in _DEPTHS_TOKENS if (blocks := -(-tokens // fleet.grain)) <= len(keys)]
+        keys = prompt.keys(fleet.match_block_size, fleet.key_model(prompt.scope))
+        depths = [
+            blocks - 1 for tokens in _DEPTHS_TOKENS if (blocks := -(-tokens // fleet.match_block_size)) <= len(keys)
+        ]
         scores = (keys[depths, None] ^ self._names[candidates]) * _MULTIPLIER
         scores = (scores ^ scores >> np.uint64(32)) * _MULTIPLIER
         homes = scores.argpartition(count)[:, :count].ravel()

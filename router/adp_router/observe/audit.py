@@ -69,7 +69,7 @@ class Audit:
         # A partial mirror is sure to hear of a prompt only if the rank computed all of it.
         if rank.mirror is not None and len(rank.endpoint.ranks) > 1 and (cached == 0 or not rank.mirror.partial):
             self._expect_sighting(job, lease, now_s)
-        if cached is None or lease.blind:
+        if cached is None or lease.unanswered:
             return
         if lease.may_load:
             cached = min(cached, max(lease.matched_tokens, lease.reported_tokens))
@@ -112,7 +112,7 @@ class Audit:
             _log.warning("Blocks turn up on other ranks of %s than chosen: %s.", endpoint.name, ADVICE["pin"])
 
     def _expect_sighting(self, job: Job, lease: Lease, now_s: float) -> None:
-        block_size = lease.rank.block_size or self._fleet.grain
+        block_size = lease.rank.block_size or self._fleet.match_block_size
         keys = job.prompt.keys(block_size, self._fleet.key_model(job.prompt.scope))
         if len(keys) * block_size > lease.reported_tokens and len(self._sightings_due) != self._sightings_due.maxlen:
             self._sightings_due.append((now_s + _EVENT_DELAY_S, lease.rank, keys[-1:].copy()))
@@ -130,7 +130,11 @@ class Audit:
         """A rank may also have come to hold what was pending, and may reuse part of one more block."""
         pending = lease.expected_tokens if lease.expected_tokens > lease.matched_tokens else 0
         branch = 0 if lease.resume is None else lease.resume.branch_tokens  # a state may have been saved unseen
-        most = max(lease.reported_tokens, pending, branch) + max(lease.rank.block_size or 0, self._fleet.grain) - 1
+        most = (
+            max(lease.reported_tokens, pending, branch)
+            + max(lease.rank.block_size or 0, self._fleet.match_block_size)
+            - 1
+        )
         if lease.reported_tokens <= miss.cached_tokens <= most:
             self._verdicts.append(None)
         else:

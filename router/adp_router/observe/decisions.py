@@ -49,7 +49,7 @@ class Attempt:
     inputs: list[RankInputs]
     made_s: float
     """By the monotonic clock."""
-    blind: BoolArray | None
+    unanswered: BoolArray | None
     shortlist: BoolArray | None
     probe_age_s: float | None
     retry: str | None = None
@@ -60,9 +60,11 @@ class Attempt:
         endpoints = [rank["id"].rpartition("/")[0] for rank in ranks]
         listed = set(endpoints if self.shortlist is None else compress(endpoints, self.shortlist))
         for at, (rank, inputs) in enumerate(zip(ranks, self.inputs, strict=True)):
-            is_blind = self.blind is not None and bool(self.blind[at])
+            is_unanswered = self.unanswered is not None and bool(self.unanswered[at])
             is_listed = endpoints[at] in listed
-            rank["inputs"] = inputs.describe(self.made_s, self.probe_age_s, is_blind=is_blind, is_listed=is_listed)
+            rank["inputs"] = inputs.describe(
+                self.made_s, self.probe_age_s, is_unanswered=is_unanswered, is_listed=is_listed
+            )
         return described | {"why": self.why, "retry": self.retry, "ranks": ranks}
 
 
@@ -137,8 +139,8 @@ class Decisions:
             inputs = realigned(inputs, fleet.ids, verdict.ranks.ids)
         report = job.report
         probe_age_s = None if report is None or job.front is not None else lease.placed_s - job.probed_s
-        blind, shortlist = (None, None) if report is None else (report.blind, job.shortlist)
-        attempt = Attempt(verdict, why, inputs, now_s, blind, shortlist, probe_age_s, job.retry)
+        unanswered, shortlist = (None, None) if report is None else (report.unanswered, job.shortlist)
+        attempt = Attempt(verdict, why, inputs, now_s, unanswered, shortlist, probe_age_s, job.retry)
         decision = self._kept.get(request.request_id)
         if decision is None:
             decision = self._kept[request.request_id] = Decision(

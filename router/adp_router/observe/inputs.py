@@ -19,10 +19,10 @@ class RankInputs(NamedTuple):
     load_read_s: float | None
 
     def describe(
-        self, now_s: float, probe_age_s: float | None, *, is_blind: bool, is_listed: bool
+        self, now_s: float, probe_age_s: float | None, *, is_unanswered: bool, is_listed: bool
     ) -> dict[str, object]:
         """`is_listed` is false if the request had a shortlist, and the rank's endpoint was not on it."""
-        doubt = "no_answer" if is_blind else self.cache_doubt
+        doubt = "no_answer" if is_unanswered else self.cache_doubt
         if self.cache_source == "probe" and not is_listed:
             doubt = "not_asked"
 

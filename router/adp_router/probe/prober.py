@@ -239,8 +239,8 @@ class Prober:
                 endpoint.probe_reports_load = bool(has_load[endpoint.ranks[0].index])
         if self._heard_down_s or (flags & frames.DOWN).any():
             self._mark_down(flags.tolist())
-        blind = asked & fleet.available & (flags & frames.ANSWERED == 0)
-        return blind if blind.any() else None
+        unanswered = asked & fleet.available & (flags & frames.ANSWERED == 0)
+        return unanswered if unanswered.any() else None
 
     def _mark_down(self, flags: list[int]) -> None:
         """A late answer is no sign of recovery. But a probe that stays dead must not keep its rank out."""

@@ -25,7 +25,7 @@ _JOIN_S = 0.2  # for a subscription to reach its publisher
 _BEYOND_ANY_BATCH = 2**62
 
 
-class Witness(Protocol):
+class CacheObserver(Protocol):
     async def matches(self, prompt: Prompt) -> list[int]:
         """The tokens that each rank holds. Raises `CallError`."""
 
@@ -100,11 +100,11 @@ async def silent_replays(sources: Sequence[EventSource]) -> list[str]:
     return [address for address, has_answered in zip(addresses, answered, strict=True) if not has_answered]
 
 
-async def await_matches(witness: Witness, prompt: Prompt, beyond: int, timeout_s: float) -> list[int]:
+async def await_matches(observer: CacheObserver, prompt: Prompt, beyond: int, timeout_s: float) -> list[int]:
     """Events trail the reply, so wait for more than `beyond` ranks to hold the prompt."""
     deadline_s = asyncio.get_running_loop().time() + timeout_s
     while True:
-        matches = await witness.matches(prompt)
+        matches = await observer.matches(prompt)
         if np.count_nonzero(matches) > beyond or asyncio.get_running_loop().time() >= deadline_s:
             return matches
         await asyncio.sleep(_POLL_S)

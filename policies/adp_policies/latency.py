@@ -14,7 +14,7 @@ PRIOR = (0.02, 50e-6, 0.8e-9, 0.02, 150e-6, 40e-9, 1.0, 256.0)
 
 
 class _Load(Protocol):
-    """What a pace reads of `Ranks`. That holds a pace, so this module cannot import it."""
+    """What the model reads of `Ranks`. That holds the model, so this module cannot import it."""
 
     active_requests: IntArray
     queued_prefill_tokens: IntArray
@@ -47,7 +47,7 @@ class Survey(NamedTuple):
     ranks: int
 
 
-class Pace:
+class LatencyModel:
     def __init__(self, ranks: int) -> None:
         self.constants = np.array(PRIOR)
         self.table = np.zeros((kernels.ROWS, ranks))
@@ -62,7 +62,7 @@ class Pace:
         self.groups, self.timed_groups = groups, timed
         self.table[GROUP] = groups
 
-    def copy(self) -> "Pace":
+    def copy(self) -> "LatencyModel":
         twin = copy(self)
         twin.table = self.table.copy()
         return twin
