@@ -13,6 +13,7 @@ from xxhash import xxh3_64_intdigest
 import adp_policies
 from adp_router.cache.keys import Prompt, Scope
 from adp_router.cli.main import app
+from adp_router.messages.results import RULES, Blame, Cost, Retry
 from adp_router.probe import frames
 from tests.support.paths import DATA, ROOT
 
@@ -21,8 +22,8 @@ PAGE = (ROOT / "docs" / "interface.md").read_text()
 
 def test_every_command_and_every_error_code_of_the_public_listener_is_listed():
     sources = [path for path in (ROOT / "router").rglob("*.py") if path.parent.name not in ("admin", "lmcache")]
-    codes = {code for path in sources for code in re.findall(r'RefusedError\(\s*\d+,\s*"(\w+)"', path.read_text())}
-    names = {*typer.main.get_command(app).commands, *codes} - {"retry_budget"}  # the failure before it is the answer
+    codes = {code for path in sources for code in re.findall(r'\b[45]\d\d,\s*"(\w+)",\s*[f"m]', path.read_text())}
+    names = {*typer.main.get_command(app).commands, *codes}
     assert len(codes) > 20
     assert [name for name in names if f"`{name}`" not in PAGE] == []
 
@@ -51,3 +52,16 @@ def test_no_flag_of_a_release_is_withdrawn(path):
     commands = typer.main.get_command(app).commands
     for name, flags in json.loads(path.read_text()).items():
         assert set(flags) <= {flag for option in commands[name].params for flag in option.opts}
+
+
+def test_the_table_of_failures_has_each_result_with_its_rule():
+    text = (ROOT / "docs" / "architecture.md").read_text()
+    rows = {cells[1].strip(" `"): cells for line in text.splitlines() if len(cells := line.split("|")) == 7}
+    places = {Retry.NOWHERE: "", Retry.OTHER_SERVER: "Another server", Retry.OTHER_RANK: "Another rank"}
+    costs = {Cost.NOTHING: "Nothing", Cost.ATTEMPT: "An attempt", Cost.ATTEMPT_AND_BUDGET: "An attempt and budget"}
+    for result, rule in RULES.items():
+        _, _, _, place, cost, _, _ = map(str.strip, rows[result])
+        if rule.retry is Retry.NOWHERE or rule.blame is Blame.CLIENT:
+            assert (place, cost) == ("", "")
+        else:
+            assert (place.partition(",")[0], cost) == (places.get(rule.retry, "Another rank"), costs[rule.cost])

@@ -67,7 +67,7 @@ class ExplanationRoutes:
         if not pool.fleet.ranks:
             raise RefusedError(503, "no_healthy_rank", "The pool has no ranks.")
         verdict, report = pool.dispatcher.explain(job, job.arrived_s), pool.dispatcher.report_for(job)
-        probe = (None, None, None) if report is None else (report.blind, job.shortlist, 0.0)
+        probe = (None, None, None) if report is None else (report.unanswered, job.shortlist, 0.0)
         attempt = Attempt(
             verdict, reason_for(verdict, job), read_inputs(pool.fleet, pool.feeds), time.monotonic(), *probe
         )

@@ -59,7 +59,7 @@ def _cache_fill(pool: Pool, rank: Rank) -> float | None:
     if rank.source == "probe" or not capacity:
         return None
     mirrored = 0 if mirror is None else fleet.table.size(mirror.lane) * (mirror.block_size or 0)
-    return min(max(mirrored, fleet.table.size(rank.learned_lane) * fleet.grain) / capacity, 1.0)
+    return min(max(mirrored, fleet.table.size(rank.learned_lane) * fleet.match_block_size) / capacity, 1.0)
 
 
 def _warnings(pool: Pool, ranks: list[dict[str, Any]]) -> Iterator[str]:
@@ -74,7 +74,7 @@ def _warnings(pool: Pool, ranks: list[dict[str, Any]]) -> Iterator[str]:
     unheard = [rank for rank in ranks if rank["healthy"] and rank["source"] == "events" and not rank["connected"]]
     for problem, troubled in (
         ("Down", [rank for rank in ranks if rank["state"] == "down"]),
-        ("Set aside for failing requests", [rank for rank in ranks if rank["state"] == "ejected"]),
+        ("Set aside for failing requests", [rank for rank in ranks if rank["substate"] in ("ejected", "avoided")]),
         ("No connection to the KV events", unheard),
     ):
         if troubled:

@@ -7,7 +7,7 @@ from adp_router.cache.keys import HASH_NAME
 from adp_router.dispatch.dispatcher import Dispatcher
 from adp_router.fleet.fleet import Fleet
 from adp_router.fleet.matching import Match
-from adp_router.fleet.ranks import MIN_GRAIN
+from adp_router.fleet.ranks import MIN_MATCH_BLOCK_SIZE
 from adp_router.messages.table import RankTable
 from adp_router.probe import frames
 
@@ -16,7 +16,7 @@ _LARGEST = 2**31 - 1
 
 def hello(fleet: Fleet, table: RankTable, peer_token: str | None) -> frames.Hello:
     is_one_replica = len({endpoint.replica for endpoint in fleet.endpoints}) == 1
-    needs_tokens = fleet.common_block_size < MIN_GRAIN or fleet.config.needs_tokens
+    needs_tokens = fleet.common_block_size < MIN_MATCH_BLOCK_SIZE or fleet.config.needs_tokens
     return frames.Hello(
         version=frames.VERSION,
         ranks=len(fleet.ranks),

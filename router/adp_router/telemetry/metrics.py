@@ -26,7 +26,7 @@ class Metrics(Collector):
         self.fallbacks = counter("fallbacks", "Requests placed by load for want of cache knowledge.", "pool", "reason")
         self.retries = counter("retries", "Requests sent again.", "pool", "reason")
         self.retries_denied = counter("retries_denied", "Retries that the budget did not allow.", "pool")
-        self.ejections = counter("ejections", "Times that an endpoint was set aside.", "pool", "endpoint")
+        self.ejections = counter("ejections", "Ejections of some of its ranks.", "pool", "endpoint")
         self.reloads = counter("reloads", "Readings of a changed configuration.", "outcome")
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens placed.", "pool", "rank")
         self.matched_tokens = counter("matched_tokens", "Prompt tokens predicted to be cached.", "pool", "rank")

@@ -8,7 +8,7 @@ const fillOf = (rank) => rank.cache_fill ?? rank.kv_usage;
 
 function aboutRank(rank) {
   return [
-    `${rank.id} is ${rank.state}`,
+    `${rank.id} is ${rank.substate}${rank.reason && rank.reason !== rank.substate ? ` (${rank.reason})` : ""}`,
     `${counted(rank.active_requests, "request")} from this router, ${whole(rank.other_requests)} from others`,
     `${counted(rank.queued_prefill_tokens, "token")} to prefill`,
     rank.cache_fill != null && `${percent(rank.cache_fill)} of its cache is filled`,
