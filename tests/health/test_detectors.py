@@ -196,3 +196,13 @@ def test_clients_that_leave_early_do_not_make_a_rank_silent():
         bench.silence.abandoned(job, job.lease, bench.now_s)
         bench.finish(job)
     assert set(bench.states) == {"serving"}
+
+
+def test_one_late_request_ends_the_trial_of_a_silent_rank():
+    bench = Watched({}, {})
+    bench.outliers.set_aside(bench.fleet.ranks[:1], "silent", is_proven=True)
+    bench.while_a_peer_answers(10)
+    assert bench.states[0] == "trial"
+    bench.on(0)
+    bench.while_a_peer_answers(2)
+    assert bench.states[0] == "ejected"

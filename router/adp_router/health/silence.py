@@ -123,7 +123,9 @@ class SilenceDetector:
         from_s = max(min(wait.from_s for wait in waits), *(self._signs[rank].heard_s for rank in ranks))
         quiet_s = max(wait.to_s for wait in waits) - from_s
         limit_s = max(2 * min(wait.expected_s for wait in waits), _SILENT_AFTER_S) + prefill_s
-        needed = 1 if is_on_trial else self._outliers.config.eject_after
+        needed = self._outliers.config.eject_after
+        if is_on_trial:  # one late request is enough, or a second would have to suffer
+            needed, limit_s = 1, _LATE_AFTER_S + prefill_s
         if len(waits) < needed:
             limit_s *= needed if any(wait.streams for wait in waits) else inf
         return quiet_s > limit_s and self._last_answered_s >= from_s

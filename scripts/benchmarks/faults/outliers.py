@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import Counter
+from contextlib import suppress
 from random import Random
 from typing import Any
 
@@ -29,12 +30,17 @@ class _Engine:
         self.failed = 0
 
     async def start(self, stage: Stage) -> str:
-        runner = web.ServerRunner(web.Server(self._handle, handler_cancellation=True), shutdown_timeout=0.1)
+        runner = web.ServerRunner(web.Server(self._answer, handler_cancellation=True), shutdown_timeout=0.1)
         await runner.setup()
         stage.stack.push_async_callback(runner.cleanup)
         (port,) = free_ports(1)
         await web.TCPSite(runner, HOST, port).start()
         return f"http://{HOST}:{port}"
+
+    async def _answer(self, request: web.BaseRequest) -> web.StreamResponse:
+        with suppress(ConnectionError):  # the router has taken the request back
+            return await self._handle(request)
+        return web.Response()
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         way = self.way
