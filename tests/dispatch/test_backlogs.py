@@ -5,6 +5,7 @@ import pytest
 
 from adp_policies.latency import LatencyModel
 from adp_policies.spec import PolicySpec
+from adp_router.fleet.health import Outage
 from adp_router.fleet.ranks import QUEUED
 from adp_router.sim.model import FleetSpec
 from adp_router.sim.simulator.run import Simulation
@@ -99,7 +100,7 @@ def test_a_huge_prompt_that_has_ended_hides_no_later_line(lockstep):
 def test_ranks_that_are_down_do_not_make_lines_look_rare(lockstep):
     bench = pool(lockstep, 4, 2)
     for endpoint in bench.fleet.endpoints[1:]:
-        endpoint.healthy = False
+        endpoint.outage = Outage.UNREACHABLE
     bench.fleet.refresh()
     assert sum(pinned(bench, 0, 20_000).lease is not None for _ in range(40)) < 20
 

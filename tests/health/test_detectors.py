@@ -117,7 +117,7 @@ def test_failures_with_no_proof_eject_nobody_and_leave_half_of_the_ranks_in_serv
     bench = Watched({"ranks": 4}, {"ranks": 4})
     for index in range(8):
         for _ in range(30):
-            bench.outliers.weigh([bench.fail(index, is_served_elsewhere=False)], lacked_budget=True)
+            bench.outliers.weigh([bench.fail(index, Result.ERROR, is_served_elsewhere=False)], had_no_retry=True)
     assert Counter(bench.states) == {"avoided": 4, "serving": 4}
 
 
@@ -126,13 +126,13 @@ def test_a_rank_is_avoided_while_its_failures_are_retried_and_cleared_if_they_fa
     failures = [bench.fail(0, Result.ERROR, is_served_elsewhere=False) for _ in range(5)]
     assert bench.states[0] == "avoided"
     for failure in failures:
-        bench.outliers.weigh([failure, bench.fail(1, Result.ERROR, is_served_elsewhere=False)], lacked_budget=False)
+        bench.outliers.weigh([failure, bench.fail(1, Result.ERROR, is_served_elsewhere=False)], had_no_retry=False)
     assert (bench.states, bench.fleet.penalty) == (["serving"] * 3, None)
 
 
 @pytest.mark.parametrize("streams", [False, True])
 @pytest.mark.parametrize("clients_leave", [False, True])
-def test_a_rank_that_is_silent_while_its_peer_answers_is_ejected_until_it_shows_life(streams, clients_leave):
+def test_a_rank_that_is_silent_while_its_peer_answers_is_set_aside_until_it_shows_life(streams, clients_leave):
     bench = Watched({}, {})
     for _ in range(2):
         jobs = [bench.on(0, streams=streams) for _ in range(5)]
@@ -142,9 +142,10 @@ def test_a_rank_that_is_silent_while_its_peer_answers_is_ejected_until_it_shows_
             bench.silence.abandoned(job, job.lease, bench.now_s)
             bench.finish(job)
     bench.while_a_peer_answers(1, streams=streams)
-    assert (bench.states[0], bench.fleet.ranks[0].health.reason) == ("ejected", "silent")
+    is_proven = streams or clients_leave
+    assert (bench.states[0], bench.fleet.ranks[0].health.reason) == ("ejected" if is_proven else "avoided", "silent")
     bench.silence.heard(bench.fleet.ranks[0], bench.now_s)
-    assert bench.states[0] == "warming"
+    assert bench.states[0] == ("warming" if is_proven else "serving")
 
 
 def test_one_stream_is_enough_if_it_waits_for_long():
@@ -206,3 +207,13 @@ def test_one_late_request_ends_the_trial_of_a_silent_rank():
     bench.on(0)
     bench.while_a_peer_answers(2)
     assert bench.states[0] == "ejected"
+
+
+@pytest.mark.parametrize("kv_usage", [0, 0.5])
+def test_replies_that_do_not_stream_are_taken_back_only_when_they_cannot_be_under_way(kv_usage):
+    bench = Watched({}, {})
+    bench.fleet.kv_usage[0] = kv_usage
+    job, *_ = [bench.on(0, streams=False, max_output_tokens=500) for _ in range(5)]
+    bench.while_a_peer_answers(9, streams=False, max_output_tokens=500)
+    assert bench.states[0] == ("ejected" if kv_usage else "avoided")
+    assert [bench.silence.gives_up_on(job, job.lease, now_s) for now_s in (9, 13, 101)] == [False, bool(kv_usage), True]

@@ -4,7 +4,7 @@ import asyncio
 import errno
 import itertools
 import time
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 
 import aiohttp
 import anthropic
@@ -15,7 +15,19 @@ from aiohttp import web
 from adp_router.dispatch.forecast import Forecast
 from tests.support.routers import configuration, load, running
 from tests.support.stubs import RawStub, Stub, never
-from tests.support.topologies import DONE, ERROR_EVENT, TOKEN_EVENT, await_states, hang_up, serve, states, streaming
+from tests.support.topologies import (
+    ADAPTER,
+    DONE,
+    ERROR_EVENT,
+    FAILING_REPLIES,
+    TOKEN_EVENT,
+    await_states,
+    hang_up,
+    serve,
+    states,
+    streaming,
+)
+from tests.support.topologies import engine as listing_engine
 from tests.support.waiting import Clock, until
 from tests.support.wire import CHUNKED_HEAD, chunk, connect, post_head
 
@@ -571,3 +583,103 @@ async def test_each_rank_says_why_it_is_not_serving_and_since_when(engines):
         await await_states(router, "unreachable", "unhealthy", None, field="reason")
         later = [now - then for now, then in zip(await states(router, "since"), before, strict=True)]
     assert (later, abs(before[0] - time.time()) < 600) == (pytest.approx([7, 7, 0], abs=0.01), True)
+
+
+@pytest.mark.parametrize("case", ["an adapter on one replica", "a forwarded route", "a strict pin", "no budget left"])
+async def test_bad_requests_that_get_no_second_opinion_set_no_rank_aside(case):
+    async def reply(request):
+        if b"bad" not in request["body"]:
+            return await serve(request)
+        return await (FAILING_REPLIES["error event"] if case == "no budget left" else answering(403))(request)
+
+    settings = {"forward_routes": ["/pause"], "trust_client_pins": True, "retry": {"budget": 0, "burst": 1}}
+    async with listing_engine(ADAPTER) as a, listing_engine() as b:
+        a.reply = b.reply = reply
+        async with running({"url": a.url, "ranks": 4}, {"url": b.url, "ranks": 4}, clock=Clock(), **settings) as router:
+            pin = {"x-data-parallel-rank": "0", "x-data-parallel-strict": "true"} if case == "a strict pin" else {}
+            body = {"model": ADAPTER if "adapter" in case else "emulated", "prompt": "bad"}
+            for _ in range(30):
+                await router.post(body, "/pause" if case == "a forwarded route" else None, pin)
+                await until(router.is_idle)
+                assert set(await states(router, "substate")) == {"serving"}
+
+
+@pytest.mark.parametrize(("status", "state"), [(401, "avoided"), (500, "avoided"), (503, "ejected")])
+async def test_with_retries_off_a_failing_engine_still_loses_its_traffic(engines, status, state):
+    bad, good, *_ = engines
+    bad.reply = answering(status)
+    async with running(bad.url, good.url, pool=IN_TURN, retry={"attempts": 1}, clock=Clock()) as router:
+        assert [(await router.complete("x")).status for _ in range(30)].count(status) == 5
+        assert await states(router, "substate") == [state, "serving"]
+
+
+async def test_answers_on_a_forwarded_route_do_not_hide_a_silent_engine(engines):
+    (silent, good, *_), clock = engines, Clock()
+    silent.reply, silent.routes["/tokenize"], good.reply = never, {}, serve
+    async with running(
+        silent.url, good.url, forward_routes=["/tokenize"], trust_client_pins=True, clock=clock
+    ) as router:
+        replies = asyncio.gather(*(router.complete("x", {"x-data-parallel-rank": "0"}, stream=True) for _ in range(5)))
+        await until(lambda: silent.active == 5)
+        await router.complete("x", {"x-data-parallel-rank": "1"}, stream=True)
+        clock.now_s += 2
+        assert (await router.post({}, "/tokenize", {"x-data-parallel-rank": "0"})).rank == "a/0"
+        clock.now_s += 2
+        assert {reply.rank for reply in await replies} == {"b/0"}
+
+
+async def test_a_trial_ends_with_the_first_token_of_a_long_stream(engines):
+    (healed, good, *_), clock, pin = engines, Clock(), {"x-data-parallel-rank": "0"}
+    healed.reply = answering(503)
+    async with running(healed.url, good.url, trust_client_pins=True, clock=clock) as router:
+        for _ in range(5):
+            await router.complete("x", pin)
+        healed.reply, clock.now_s = streaming(TOKEN_EVENT, then=never), clock.now_s + 10
+        await await_states(router, "trial", "serving", field="substate")
+        reply = asyncio.create_task(router.complete("x", pin, stream=True))
+        await await_states(router, "warming", "serving", field="substate")
+        reply.cancel()
+
+
+async def test_like_requests_on_frozen_ranks_share_one_search_for_another(engines, monkeypatch):
+    frozen, searches = engines[0], []
+    frozen.reply = never
+    async with running({"url": frozen.url, "ranks": 4}, health={"timeout": "2s", "down_after": 1}) as router:
+        replies = [asyncio.create_task(router.complete("x")) for _ in range(20)]
+        await until(lambda: frozen.active == 20)
+        frozen.routes["/health"] = never
+        await await_states(router, *["down"] * 4)
+        scheduler, prepare = router.router.scheduler, router.router.scheduler.prepare
+        monkeypatch.setattr(scheduler, "prepare", lambda *arguments: searches.append(1) or prepare(*arguments))
+        await router.router.http_worker.relay.review()
+        assert (len(searches), frozen.active) == (1, 20)
+        for reply in replies:
+            reply.cancel()
+
+
+async def test_an_engine_that_breaks_off_whole_replies_is_ejected(engines):
+    async def reply(writer):
+        writer.write(b"HTTP/1.1 200 OK\r\ncontent-length: 9\r\n\r\n{")
+
+    async with RawStub(reply) as bad, running(bad.url, engines[0].url, pool=IN_TURN, clock=Clock()) as router:
+        for _ in range(20):
+            with suppress(aiohttp.ClientPayloadError):
+                await router.complete("x")
+        assert (len(bad.requests), await states(router)) == (5, ["ejected", "up"])
+
+
+async def test_an_error_event_counts_though_the_sdk_hangs_up_at_it(engines):
+    async def fail_later(request):
+        await has_token.wait()
+        await request.writer.write(ERROR_EVENT)
+        await never(request)
+
+    has_token, engines[0].reply = asyncio.Event(), streaming(TOKEN_EVENT, then=fail_later)
+    async with running(engines[0].url) as router:
+        async with openai.AsyncOpenAI(base_url=f"{router.url}/v1", api_key="k", max_retries=0) as client:
+            stream = await client.chat.completions.create(model="m", messages=[], stream=True)
+            has_token.set()
+            with pytest.raises(openai.APIError, match="is dead"):
+                _ = [event async for event in stream]
+        await until(lambda: router.lines)
+    assert (router.lines[0]["ended_by"], router.lines[0]["error"]) == ("upstream", "stream_error")

@@ -107,7 +107,7 @@ async def test_a_stored_response_is_found_among_the_sidecars_engines(pair):
 
 async def test_tenants_messages_do_not_reach_a_release_that_drops_the_salt(pair):
     async with engine() as old:
-        old.routes["/version"] = {"version": "0.31.0"}
+        old.routes["/version"] = {"version": "0.26.0"}
         async with pair([old.url], pool=IN_TURN, tenants=TENANTS) as (front, _):
             body, key = {"model": BASE, "messages": [], "max_tokens": 1}, {"x-api-key": "acme-key"}
             assert (await front.post(body, "/v1/messages", key)).status == 403

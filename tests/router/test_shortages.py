@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import gc
 import os
 from collections import Counter
 
@@ -10,6 +11,7 @@ import psutil
 import pytest
 
 from adp_router.proxy.upstream import Upstream
+from adp_router.request.context import RequestContext
 from tests.support.processes import serving
 from tests.support.routers import configuration, running
 from tests.support.stubs import Stub
@@ -22,6 +24,15 @@ TENANTS = {
 }
 
 
+@pytest.fixture
+def no_collector():
+    gc.collect()
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.usefixtures("no_collector")
 @pytest.mark.parametrize("flood", ["waits in the queue", "is with the engine"])
 async def test_the_tenant_over_its_share_of_the_buffers_gives_way(flood):
     def post(tenant):
@@ -48,6 +59,8 @@ async def test_the_tenant_over_its_share_of_the_buffers_gives_way(flood):
         assert [reply.status for reply in await asyncio.gather(*bulk)] == [200] * 4 + [503 if is_queued else 200] * 2
         buffers = router.router.http_worker.relay.buffers
         await until(lambda: not (buffers.used_bytes or buffers.of_tenant or buffers.tenant_bytes))
+        kept = [one for one in gc.get_objects() if isinstance(one, RequestContext) and one.record.tenant == "bulk"]
+        assert not kept, "an evicted body must not wait for the collector"
 
 
 async def test_at_the_limit_on_open_files_clients_get_503_and_the_log_names_the_limit(tmp_path):

@@ -307,3 +307,13 @@ async def test_a_cut_stream_says_so_once(route):
         received = await exchange(front.url, post_head(len(body), path=route) + body)
     assert sum(b"broke off" in event for event in received.split(b"\n\n")) == 1
     assert not received.endswith(chunk(b""))
+
+
+async def test_a_forwarded_request_that_a_stopping_sidecar_ends_is_not_sent_again():
+    forwarding = {"forward_routes": ["/pause"], "trust_client_pins": True}
+    async with Stub(never) as a, Stub() as b, running(a.url, **forwarding) as sidecar:
+        async with running(through(sidecar), b.url, **forwarding) as front:
+            reply = asyncio.create_task(front.post({}, "/pause", {"x-data-parallel-rank": "0"}))
+            await until(lambda: a.active)
+            sidecar.router.http_worker.listener.end_all()
+            assert ((await reply).error_code, b.seen) == ("shutting_down", [])

@@ -53,11 +53,17 @@ async def hang_up(request):
     return web.Response()
 
 
+async def hang_up_after_head(request):
+    await web.StreamResponse(headers={"content-type": "application/json"}).prepare(request)
+    return await hang_up(request)
+
+
 FAILING_REPLIES = {
     **{str(status): answering(status) for status in (400, 401, 403, 404, 429, 500, 502, 503, 504)},
     "hangs up": hang_up,
     "error event": streaming(ERROR_EVENT, DONE),
     "dies after its head": streaming(then=hang_up),
+    "dies after a head of JSON": hang_up_after_head,
     "silent": never,
     "silent after its head": streaming(then=never),
 }

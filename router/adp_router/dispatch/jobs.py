@@ -62,6 +62,8 @@ class Job:
     streams: bool = True
     """If not, its first token is never seen, and the end of its prefill is estimated."""
     max_output_tokens: int | None = None
+    is_forwarded: bool = False
+    """Its route may be answered without the model, so its reply tells nothing of the rank's health."""
     priority: int = 0
     """Higher goes first."""
     tenant: Hashable | None = None

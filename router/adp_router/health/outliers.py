@@ -30,7 +30,7 @@ _LONGEST_PERIOD_S = 20.0  # a trial costs one retry, so a rank that has healed n
 _REJECTIONS_IN_A_ROW = 2
 _MISSING_S = 10.0
 _MAX_MISSING = 4096
-_ANSWERS = (Blame.CLIENT, Blame.IF_SERVED_ELSEWHERE, Blame.UNLESS_FAILED_ELSEWHERE)
+_ANSWERS = (Blame.CLIENT, Blame.IF_SERVED_ELSEWHERE, Blame.IF_SERVED_OR_UNTESTED)
 
 
 class Failure(NamedTuple):
@@ -69,14 +69,19 @@ class OutlierDetector:
         """Only those with something against them."""
         self._servers: defaultdict[Server, _ServerRecord] = defaultdict(_ServerRecord)
         self._served = 0
-        self.missing: dict[tuple[Server, str, str], float] = {}
-        """Until when a server is taken to lack a model or adapter on a route."""
+        self.missing: dict[tuple[str, str], dict[Server, float]] = {}
+        """For a route and a model or adapter: until when each of some servers is taken to lack it."""
 
     def has_failed(self, subject: Rank | Server) -> bool:
         """Whether its last request failed, whoever was to blame."""
         if isinstance(subject, Server):
             return self._servers[subject].has_failed
         return subject in self._ranks and self._ranks[subject].failed_s > -inf
+
+    def began(self, rank: Rank) -> None:
+        """A stream may last for minutes, so its first token ends a trial."""
+        if rank.health.state is State.TRIAL and rank.index != GONE:
+            self.restore(rank)
 
     def served(self, rank: Rank, now_s: float) -> None:
         server = self._servers[rank.server]
@@ -117,15 +122,18 @@ class OutlierDetector:
         for failure in failures:
             self._close(failure, is_proven=True)
             if failure.result is Result.NOT_FOUND and len(self.missing) < _MAX_MISSING:
-                self.missing[failure.rank.server, route, name] = self._fleet.clock() + _MISSING_S
+                self.missing.setdefault((route, name), {})[failure.rank.server] = self._fleet.clock() + _MISSING_S
 
-    def weigh(self, failures: Sequence[Failure], *, lacked_budget: bool) -> None:
-        """No attempt has served the request. If several ranks failed it, the fault is taken to be its own."""
+    def weigh(self, failures: Sequence[Failure], *, had_no_retry: bool) -> None:
+        """No attempt has served the request. Unless no retry was possible at all, that clears its ranks.
+
+        Where none was, a rank that fails would otherwise never be found out.
+        """
         fails_anywhere = len({failure.rank for failure in failures if RULES[failure.result].blame in _ANSWERS}) > 1
         for failure in failures:
-            if fails_anywhere:
+            if fails_anywhere or not had_no_retry:
                 self._close(failure, is_proven=False)
-            elif RULES[failure.result].blame is Blame.UNLESS_FAILED_ELSEWHERE and not lacked_budget:
+            elif RULES[failure.result].blame is Blame.IF_SERVED_OR_UNTESTED:
                 self._close(failure, is_proven=True)
 
     def set_aside(self, ranks: Sequence[Rank], reason: str, *, is_proven: bool) -> None:
@@ -167,7 +175,10 @@ class OutlierDetector:
         self._ranks = {rank: record for rank, record in self._ranks.items() if _is_worth_keeping(rank, record)}
         for server in self._servers.keys() - fleet.servers.keys():
             del self._servers[server]
-        self.missing = {key: until_s for key, until_s in self.missing.items() if until_s > now_s}
+        for key, servers in list(self.missing.items()):
+            self.missing[key] = {server: until_s for server, until_s in servers.items() if until_s > now_s}
+            if not self.missing[key]:
+                del self.missing[key]
         self._set_penalty()
 
     def _rejects_alone(self, server: Server, record: _ServerRecord) -> bool:

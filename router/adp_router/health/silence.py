@@ -14,6 +14,7 @@ from adp_router.health.outliers import SILENT, OutlierDetector
 
 _KEPT_BY_AN_ANSWER = 0.98
 _SLOWEST_PREFILL_TOKENS_PER_S = 1000
+_SLOWEST_DECODE_TOKENS_PER_S = 5
 _UNLIMITED_OUTPUT_TOKENS = 4096
 _LATE_AFTER_S = 1.0
 _SILENT_AFTER_S = 3.0
@@ -35,12 +36,15 @@ class _Wait(NamedTuple):
     to_s: float
     expected_s: float
     streams: bool
+    is_proof: bool
+    """No long reply could explain it."""
 
 
 @dataclass(slots=True)
 class _Signs:
     heard_s: float = -inf
     kv_usage: float = 0.0
+    reports_kv_usage: bool = False
     abandoned: deque[_Wait] = field(default_factory=lambda: deque(maxlen=_MAX_ABANDONED))
 
 
@@ -73,14 +77,14 @@ class SilenceDetector:
     def abandoned(self, job: Job, lease: Lease, now_s: float) -> None:
         """The client left before any answer."""
         if (wait := self._late_wait(job, lease, now_s)) is not None:
-            self._signs[lease.rank].abandoned.append(wait)
+            self._signs[lease.rank].abandoned.append(wait._replace(is_proof=True))
 
     def gives_up_on(self, job: Job, lease: Lease, now_s: float) -> bool:
         """A reply that does not stream may be nearly done, so it is given much longer."""
         if lease.rank.health.reason != SILENT or lease.rank.health.state is State.TRIAL:
             return False
         patience_s = _PATIENCE_WITH_WHOLE_REPLIES * max(2 * self._expected_s(job, lease), _SILENT_AFTER_S)
-        return job.streams or now_s - lease.placed_s > patience_s
+        return job.streams or (now_s - lease.placed_s > patience_s and self._is_proof(job, lease, now_s))
 
     def tick(self, leased: Iterable[Job]) -> None:
         now_s = self._fleet.clock()
@@ -99,8 +103,9 @@ class SilenceDetector:
             ranks = [rank for rank in endpoint.ranks if _is_watched(rank)]
             for group in (ranks, *([rank] for rank in ranks)) if ranks else ():
                 prefill_s = max(longest_s[endpoint.replica], *(2 * queued_s[rank] for rank in group))
-                if self._is_silent(group, [wait for rank in group for wait in waits[rank]], prefill_s):
-                    self._outliers.set_aside(group, SILENT, is_proven=True)
+                late = [wait for rank in group for wait in waits[rank] if _counts(wait, rank)]
+                if late and self._is_silent(group, late, prefill_s):
+                    self._outliers.set_aside(group, SILENT, is_proven=any(wait.is_proof for wait in late))
 
     def _follow_ranks(self, now_s: float) -> None:
         fleet = self._fleet
@@ -111,16 +116,15 @@ class SilenceDetector:
             if kv_usage > signs.kv_usage > 0:
                 self.heard(rank, now_s)
             signs.kv_usage = kv_usage
+            signs.reports_kv_usage |= kv_usage > 0
             while signs.abandoned and signs.abandoned[0].to_s <= max(signs.heard_s, rank.health.since_s):
                 signs.abandoned.popleft()
 
     def _is_silent(self, ranks: Sequence[Rank], waits: list[_Wait], prefill_s: float) -> bool:
         """Several requests are late, or one stream is very late, and a peer has answered one that came since."""
         is_on_trial = any(rank.health.state is State.TRIAL for rank in ranks)
-        waits = [wait for wait in waits if wait.from_s >= max(rank.health.since_s for rank in ranks)]
-        if not waits:
-            return False
-        from_s = max(min(wait.from_s for wait in waits), *(self._signs[rank].heard_s for rank in ranks))
+        heard_s = max(self._signs[rank].heard_s for rank in ranks)
+        from_s = max(min(wait.from_s for wait in waits), heard_s)
         quiet_s = max(wait.to_s for wait in waits) - from_s
         limit_s = max(2 * min(wait.expected_s for wait in waits), _SILENT_AFTER_S) + prefill_s
         needed = self._outliers.config.eject_after
@@ -134,7 +138,14 @@ class SilenceDetector:
         if now_s - lease.placed_s <= _LATE_AFTER_S:
             return None
         expected_s = self._expected_s(job, lease)
-        return _Wait(lease.placed_s, now_s, expected_s, job.streams) if now_s - lease.placed_s > expected_s else None
+        if now_s - lease.placed_s <= expected_s:
+            return None
+        return _Wait(lease.placed_s, now_s, expected_s, job.streams, self._is_proof(job, lease, now_s))
+
+    def _is_proof(self, job: Job, lease: Lease, now_s: float) -> bool:
+        """A reply that is being made shows in a stream or in the KV cache, and has an end."""
+        longest_s = (job.max_output_tokens or _UNLIMITED_OUTPUT_TOKENS) / _SLOWEST_DECODE_TOKENS_PER_S
+        return job.streams or self._signs[lease.rank].reports_kv_usage or now_s - lease.placed_s > longest_s
 
     def _expected_s(self, job: Job, lease: Lease) -> float:
         """The most that peers have lately taken, and more for a longer prompt or reply than theirs."""
@@ -152,4 +163,9 @@ class SilenceDetector:
 
 
 def _is_watched(rank: Rank) -> bool:
-    return rank.health.state in (State.WARMING, State.SERVING, State.TRIAL)
+    return rank.health.is_up and rank.health.state is not State.EJECTED
+
+
+def _counts(wait: _Wait, rank: Rank) -> bool:
+    """A rank that has come back is judged by the requests that it has been given since."""
+    return wait.from_s >= rank.health.since_s or (rank.health.state is State.AVOIDED and rank.health.reason == SILENT)

@@ -57,10 +57,12 @@ class Blame(Enum):
 
     NOBODY = auto()
     CLIENT = auto()
+    """It is retried only if the outlier detector doubts that, and calls it a denial."""
     UNPROVEN = auto()
     """Traffic turns away from the rank, but it is never ejected for this."""
     IF_SERVED_ELSEWHERE = auto()
-    UNLESS_FAILED_ELSEWHERE = auto()
+    IF_SERVED_OR_UNTESTED = auto()
+    """Also where no retry is possible, as in mid-stream."""
     RANK = auto()
 
 
@@ -82,10 +84,10 @@ RULES = {
     Result.RESPONSE_ELSEWHERE: Rule(Retry.OTHER_SERVER, Cost.NOTHING, Blame.NOBODY, "response_elsewhere"),
     Result.OVERLOADED: Rule(Retry.OTHER_RANK, Cost.ATTEMPT_AND_BUDGET, Blame.IF_SERVED_ELSEWHERE, "overloaded"),
     Result.ERROR: Rule(Retry.OTHER_RANK, Cost.ATTEMPT_AND_BUDGET, Blame.IF_SERVED_ELSEWHERE, "error"),
-    Result.UNAVAILABLE: Rule(Retry.OTHER_RANK, Cost.ATTEMPT_AND_BUDGET, Blame.UNLESS_FAILED_ELSEWHERE, "error"),
+    Result.UNAVAILABLE: Rule(Retry.OTHER_RANK, Cost.ATTEMPT_AND_BUDGET, Blame.IF_SERVED_OR_UNTESTED, "error"),
     Result.UNREACHABLE: Rule(Retry.OTHER_SERVER, Cost.NOTHING, Blame.RANK, "connect"),
-    Result.RESET: Rule(Retry.SAME_RANK, Cost.ATTEMPT_AND_BUDGET, Blame.UNLESS_FAILED_ELSEWHERE, "reset"),
-    Result.CUT: Rule(Retry.OTHER_RANK, Cost.ATTEMPT_AND_BUDGET, Blame.UNLESS_FAILED_ELSEWHERE, "reset"),
+    Result.RESET: Rule(Retry.SAME_RANK, Cost.ATTEMPT_AND_BUDGET, Blame.IF_SERVED_OR_UNTESTED, "reset"),
+    Result.CUT: Rule(Retry.OTHER_RANK, Cost.ATTEMPT_AND_BUDGET, Blame.IF_SERVED_OR_UNTESTED, "reset"),
     Result.TIMEOUT: Rule(Retry.OTHER_SERVER, Cost.ATTEMPT_AND_BUDGET, Blame.RANK, "timeout"),
     Result.RECALLED: Rule(Retry.OTHER_RANK, Cost.NOTHING, Blame.NOBODY, "timeout"),
     Result.REFUSED: Rule(Retry.OTHER_RANK, Cost.NOTHING, Blame.UNPROVEN, "refused"),
@@ -120,6 +122,8 @@ class Outcome(Struct):
     response_id: str | None = None
     held_s: float = 0.0
     """How long a sidecar kept the request waiting."""
+    is_final: bool = False
+    """The client has had some of it, so no attempt can follow."""
     was_paused: bool = False
     """The client read so slowly that the reply had to wait for it."""
 

@@ -89,7 +89,8 @@ def read_request(read: dict[bytes, bytes]) -> FromPeer | None:
 
 def result_of_error(status: int, code: str) -> Result | None:
     """What a sidecar's own error means to its front. None where the status means what it would from an engine."""
-    return _RESULT_OF_CODE.get(code) or (Result.REFUSED if status in (429, 503) else None)
+    is_unsent = status in (429, 503) and code != "shutting_down"  # which also ends requests that an engine has
+    return _RESULT_OF_CODE.get(code) or (Result.REFUSED if is_unsent else None)
 
 
 def read_result(status: int, headers: dict[bytes, bytes], body: bytes) -> Result | None:

@@ -144,8 +144,9 @@ class Delivery:
 
     def _outcome_of(self, exchange: Exchange, lease: RankLease) -> Outcome:
         context, reply, ended_by = self._context, exchange.reply, exchange.ended_by
-        if ended_by in ("client", "client_timeout"):
-            return Outcome(Result.CLIENT_LEFT)
+        if ended_by in ("client", "client_timeout"):  # SDKs hang up at an error event
+            saw_error = exchange.is_stream and exchange.is_passing and exchange.observer.finds_error()
+            return Outcome(Result.ERROR if saw_error else Result.CLIENT_LEFT)
         if reply.status >= 300:
             told = lease.address.is_sidecar and peer.read_result(reply.status, reply.headers, exchange.observer.opening)
             follows = context.wanted.previous_response is not None
@@ -161,10 +162,10 @@ class Delivery:
         context.record.cached_tokens, context.record.output_tokens = usage.cached_tokens, usage.output_tokens
         stored_as = response_id(observer.opening) if context.api is Api.RESPONSES else None
         held_s = peer.read_hold(reply.headers) if lease.address.is_sidecar else 0.0
-        return Outcome(Result.SERVED, usage, stored_as, held_s, exchange.was_paused)
+        return Outcome(Result.SERVED, usage, stored_as, held_s, was_paused=exchange.was_paused)
 
     def _keep(self, exchange: Exchange | None, outcome: Outcome) -> None:
-        self._context.outcome = outcome
+        self._context.outcome, outcome.is_final = outcome, self.client.is_committed
         if self._exchange is None or says_more(outcome.result, self._result):
             self._exchange, self._result = exchange, outcome.result
         if exchange is not None and exchange.is_passing:

@@ -217,7 +217,7 @@ class Exchange:
             self.is_passing = False
         is_good = reply.status < 300 and not observer.has_error
         is_due = self.is_passing or len(self._held) > _MAX_HELD_BYTES
-        if is_due or (is_good and (observer.has_begun or reply.is_whole or not self.is_stream)):
+        if is_due or (is_good and (observer.has_begun or reply.is_whole)):
             if self.client.status and not self.fits_client():
                 self.end("upstream")
                 return

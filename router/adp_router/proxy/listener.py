@@ -58,7 +58,7 @@ class Listener:
         for context in self._contexts:
             exchange = self._relay.exchanges.get(context)
             if exchange is not None and exchange.client.is_committed:
-                exchange.end("timeout")
+                exchange.end("recall")
             else:
                 context.interrupt(RefusedError(503, "shutting_down", "The router is stopping. Try again."))
 
@@ -135,6 +135,7 @@ class Listener:
             return Relayed(keep_alive=False) if client.status else reply
         finally:
             delivery.close()
+            context.interruption = None  # its traceback holds the context, and what was read of the body
             record.status, record.duration_s = client.status or record.status, self._clock() - record.arrived_s
             self._scheduler.finish(context.key, record)
             self._contexts.remove(context)

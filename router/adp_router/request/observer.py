@@ -41,6 +41,10 @@ class ReplyObserver(UsageScanner):
         if len(self.tail) > TAIL_BYTES:
             self.trim()
 
+    def finds_error(self) -> bool:
+        self._find_error(self.tail)
+        return self.has_error
+
     def has_last_event(self) -> bool:
         return any(mark in self.tail for mark in self._form.end_marks)
 

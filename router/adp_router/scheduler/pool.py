@@ -144,7 +144,7 @@ class Pool:
 
     def note_failure(self, job: Job, lease: Lease, result: Result) -> Failure:
         """A front judges the ranks that it chooses, so its sidecar does not."""
-        if job.front is not None:
+        if job.front is not None or (job.is_forwarded and result not in (Result.UNREACHABLE, Result.REFUSED)):
             return Failure(lease.rank, result)
         if result is Result.CLIENT_LEFT and not lease.saw_first_token:
             self.silence.abandoned(job, lease, self._shared.clock())
@@ -154,7 +154,7 @@ class Pool:
 
     def review_health(self) -> None:
         self.outliers.tick()
-        self.silence.tick(job for job in self.dispatcher.leased if job.front is None)
+        self.silence.tick(job for job in self.dispatcher.leased if job.front is None and not job.is_forwarded)
 
     async def tokenize(self, api: Api, body: dict[str, Any]) -> Sequence[int]:
         healthy = [monitor for monitor in self.monitors if monitor.endpoint.healthy]

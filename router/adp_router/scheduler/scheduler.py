@@ -2,8 +2,9 @@
 
 import asyncio
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,8 @@ from adp_router.scheduler.tenant_limits import TenantLimits
 _MAX_RESPONSE_IDS = 100_000
 _PLACING_TRIES = 4
 _CURED_BY_CHANGE = ("no_healthy_rank", "unknown_rank", "model_not_found")
+_RECALLS_AT_A_TIME = 256
+_ROUTES = frozenset(api.value for api in Api)
 _RESPONSES = Api.RESPONSES.value
 
 
@@ -46,7 +49,7 @@ class _Attempts:
     job: Job | None = None
     """That of the attempt which is under way."""
     failures: tuple[Failure, ...] = ()
-    lacked_budget: bool = False
+    has_failed_midway: bool = False
     why: str | None = None
     held_s: float | None = None
 
@@ -111,7 +114,10 @@ class Scheduler(Pools):
         assert job is not None
         assert job.lease is not None
         pool.dispatcher.first_token(job, now_s)
-        pool.silence.answered(job, job.lease, now_s)
+        if not job.is_forwarded:
+            pool.silence.answered(job, job.lease, now_s)
+            if pool.fleet.restricted:
+                pool.outliers.began(job.lease.rank)
         if attempts.failures:
             attempts.convict()
         if self.config.record is None:  # a stream may last for minutes, and only the recorder needs other keys
@@ -125,15 +131,17 @@ class Scheduler(Pools):
         pool, job, lease, result = attempts.pool, attempts.job, attempts.job.lease, outcome.result
         attempts.job = None
         if lease is not None and result is Result.SERVED:
-            if lease.prefilling:
-                pool.silence.answered(job, lease, now_s)
-            pool.outliers.served(lease.rank, now_s)
+            if not job.is_forwarded:
+                if lease.prefilling:
+                    pool.silence.answered(job, lease, now_s)
+                pool.outliers.served(lease.rank, now_s)
             if attempts.failures:
                 attempts.convict()
             self._learn(pool, job, outcome, now_s)
         pool.dispatcher.release(job, outcome.usage, now_s)
         if lease is not None and result is not Result.SERVED:
             attempts.failures += (pool.note_failure(job, lease, result),)
+            attempts.has_failed_midway = outcome.is_final
         pool.queue.wake()
 
     def finish(self, key: int, record: RequestRecord | None) -> None:
@@ -141,7 +149,9 @@ class Scheduler(Pools):
         self._tenant_limits.release(key)
         attempts = self._attempts.pop(key, None)
         if attempts is not None and attempts.failures:
-            attempts.pool.outliers.weigh(attempts.failures, lacked_budget=attempts.lacked_budget)
+            retry = self.config.retry
+            had_no_retry = attempts.has_failed_midway or retry.attempts == 1 or not retry.burst
+            attempts.pool.outliers.weigh(attempts.failures, had_no_retry=had_no_retry)
         if record is not None:
             self.telemetry.finished(record, *((attempts.why, attempts.held_s) if attempts else (None, None)))
 
@@ -150,7 +160,11 @@ class Scheduler(Pools):
         for attempts in filter(None, map(self._attempts.get, flowing)):
             if attempts.job is not None and attempts.job.lease is not None:
                 attempts.pool.silence.heard(attempts.job.lease.rank, now_s)
-        return [key for key in movable if key in self._attempts and self._should_move(self._attempts[key], now_s)]
+        known: dict[Hashable, bool] = {}
+        keys = (
+            key for key in movable if key in self._attempts and self._should_move(self._attempts[key], now_s, known)
+        )
+        return list(islice(keys, _RECALLS_AT_A_TIME))
 
     def report(self, vitals: Vitals, worker: int = 0) -> None:
         self.telemetry.worker_reported(worker, *vitals)
@@ -174,6 +188,7 @@ class Scheduler(Pools):
             conversation=request.conversation,
             streams=request.streams,
             max_output_tokens=request.max_output_tokens,
+            is_forwarded=request.route not in _ROUTES,
             tenant=request.tenant,
             priority=request.priority,
             share=request.share,
@@ -228,27 +243,30 @@ class Scheduler(Pools):
     def _pay_for_retry(self, attempts: _Attempts) -> bool:
         if RULES[attempts.failures[-1].result].cost is not Cost.ATTEMPT_AND_BUDGET:
             return True
-        attempts.lacked_budget = self._retries_left < 1
-        if attempts.lacked_budget:
+        if self._retries_left < 1:
             self.telemetry.metrics.retries_denied(attempts.request.pool).inc()
-        else:
-            self._retries_left -= 1
-        return not attempts.lacked_budget
+            return False
+        self._retries_left -= 1
+        return True
 
-    def _should_move(self, attempts: _Attempts, now_s: float) -> bool:
-        """Only if its rank has stopped answering, and one that answers could take it."""
-        job, choice = attempts.job, attempts.request.choice
+    def _should_move(self, attempts: _Attempts, now_s: float, known: dict[Hashable, bool]) -> bool:
+        """Only if its rank has stopped answering, and one that answers could take it. Like requests share `known`."""
+        job, request = attempts.job, attempts.request
         if job is None or (lease := job.lease) is None:
             return False
-        if choice is not None:
-            return lease.rank.is_stalled and legacy.ends_stalled(choice, self.catalog)
+        if request.choice is not None:
+            return lease.rank.is_stalled and legacy.ends_stalled(request.choice, self.catalog)
         if not (lease.rank.is_stalled or attempts.pool.silence.gives_up_on(job, lease, now_s)):
             return False
-        try:
-            _, retry = self.prepare(attempts.request, (*attempts.failures, Failure(lease.rank, Result.RECALLED)))
-        except RefusedError:
-            return False
-        return not all(rank.health.is_set_aside for rank in retry.ranks or ())
+        pin = request.pin if request.strict and request.previous_response is None else None
+        kind = request.pool, request.prompt.scope.adapter, request.barred_engines, pin, attempts.failures
+        if kind not in known:
+            try:
+                _, retry = self.prepare(request, (*attempts.failures, Failure(lease.rank, Result.RECALLED)))
+                known[kind] = not all(rank.health.is_set_aside for rank in retry.ranks or ())
+            except RefusedError:
+                known[kind] = False
+        return known[kind]
 
     def _follow_choice(self, fleet: Fleet, job: Job, choice: FrontChoice) -> None:
         job.pin, job.strict = chosen_rank(fleet, choice), True

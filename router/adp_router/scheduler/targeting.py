@@ -1,6 +1,7 @@
 """Where a request may go, before any policy is asked: by its pin, adapter and salt, and by what has failed."""
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 
 from adp_router.config.salts import is_barred
 from adp_router.dispatch.jobs import Job
@@ -9,7 +10,7 @@ from adp_router.fleet.ranks import Endpoint, Rank, Server
 from adp_router.health.outliers import Failure, OutlierDetector
 from adp_router.messages.errors import RefusedError
 from adp_router.messages.placement import FrontChoice, PlacementRequest
-from adp_router.messages.results import RULES, Retry
+from adp_router.messages.results import RULES, Result, Retry
 from adp_router.peer import legacy
 
 
@@ -55,15 +56,16 @@ def target(
         servers = [server for server in servers if server.adapters.get(scope.adapter, is_declared)] or servers
         if request.choice is not None and job.pin is not None and job.pin.server not in servers:
             job.pin, job.strict = None, False
-    if len(servers) == len(fleet.servers) and not failures and not outliers.missing:
+    lacking = outliers.missing.get((request.route, scope.adapter or scope.model), ())
+    if len(servers) == len(fleet.servers) and not failures and not lacking:
         return
-    allowed, name = set(servers), scope.adapter or scope.model
+    allowed = set(servers)
     ranks = [rank for rank in fleet.ranks if rank.server in allowed]
     if failures:
-        ranks = _for_retry(fleet, outliers, job, ranks, failures)
-    job.ranks = frozenset(
-        _rather(fleet, ranks, lambda rank: (rank.server, request.route, name) not in outliers.missing)
-    )
+        ranks = _for_retry(fleet, job, ranks, failures)
+    if lacking:
+        ranks = [rank for rank in ranks if rank.server not in lacking and fleet.available[rank.index]] or ranks
+    job.ranks = frozenset(_least_alike(outliers, ranks, failures) if failures else ranks)
 
 
 def _isolating(fleet: Fleet, bars: frozenset[str], pin: Rank | None) -> list[Server]:
@@ -83,34 +85,43 @@ def _isolating(fleet: Fleet, bars: frozenset[str], pin: Rank | None) -> list[Ser
     return servers
 
 
-def _for_retry(
-    fleet: Fleet, outliers: OutlierDetector, job: Job, ranks: list[Rank], failures: Sequence[Failure]
-) -> list[Rank]:
-    """Of the ranks that the failures leave, those that have least in common with them."""
-    retry_of = [(failure.rank, RULES[failure.result].retry) for failure in failures]
-    shunned: set[Rank | Server] = {rank.server for rank, retry in retry_of if retry is Retry.OTHER_SERVER}
-    shunned |= {rank for rank, retry in retry_of if retry is Retry.OTHER_RANK}
-    tried = [failure.rank for failure in failures]
-    shunned |= {rank for rank in tried if tried.count(rank) > 1}
-    if job.strict and job.pin is not None:
-        ranks = [job.pin]
-    ranks = [rank for rank in ranks if fleet.available[rank.index] and shunned.isdisjoint((rank, rank.server))]
+def _for_retry(fleet: Fleet, job: Job, ranks: list[Rank], failures: Sequence[Failure]) -> list[Rank]:
+    """Those that the failures leave. No rank is tried more than twice."""
+    shunned: set[Rank | Server] = set()
+    tries = Counter(failure.rank for failure in failures)
+    for rank, result, _ in failures:
+        if RULES[result].retry is Retry.OTHER_SERVER:
+            shunned.add(rank.server)
+        elif RULES[result].retry is Retry.OTHER_RANK or tries[rank] > 1:
+            shunned.add(rank)
+    available = fleet.available.tolist()
+    ranks = [rank for rank in ranks if available[rank.index] and rank not in shunned and rank.server not in shunned]
+    if job.strict:
+        ranks = [rank for rank in ranks if rank is job.pin]
     if not ranks:
         raise _nowhere()
-    wishes: list[Callable[[Rank], bool]] = [
-        lambda rank: rank not in tried,
-        lambda rank: all(rank.endpoint.replica != other.endpoint.replica for other in tried),
-        lambda rank: all(rank.server is not other.server for other in tried),
-        lambda rank: not outliers.has_failed(rank.server),
-        lambda rank: not outliers.has_failed(rank),
-    ]
-    for wish in (lambda rank: not rank.health.is_set_aside, *wishes):
-        ranks = _rather(fleet, ranks, wish)
     return ranks
 
 
-def _rather(fleet: Fleet, ranks: list[Rank], wish: Callable[[Rank], bool]) -> list[Rank]:
-    return [rank for rank in ranks if fleet.available[rank.index] and wish(rank)] or ranks
+def _least_alike(outliers: OutlierDetector, ranks: list[Rank], failures: Sequence[Failure]) -> list[Rank]:
+    """Those that have least in common with the ranks that failed."""
+    if failures[-1].result is Result.RESPONSE_ELSEWHERE:  # every server may have to be asked
+        return ranks
+    tried = {failure.rank for failure in failures}
+    replicas, servers = {rank.endpoint.replica for rank in tried}, {rank.server for rank in tried}
+    doubts = [
+        (
+            rank.health.is_set_aside,
+            rank in tried,
+            rank.endpoint.replica in replicas,
+            rank.server in servers,
+            outliers.has_failed(rank.server),
+            outliers.has_failed(rank),
+        )
+        for rank in ranks
+    ]
+    least = min(doubts)
+    return [rank for rank, doubt in zip(ranks, doubts, strict=True) if doubt == least]
 
 
 def _nowhere() -> RefusedError:
