@@ -317,3 +317,42 @@ async def test_a_forwarded_request_that_a_stopping_sidecar_ends_is_not_sent_agai
             await until(lambda: a.active)
             sidecar.router.http_worker.listener.end_all()
             assert ((await reply).error_code, b.seen) == ("shutting_down", [])
+
+
+@pytest.mark.parametrize(
+    "body",
+    ["ok", {"status": "ok"}, {"version": 1}, {"version": 2, "instance": "a", "servers": []}],
+    ids=["text", "JSON", "no instance", "a later version"],
+)
+async def test_a_sidecar_whose_health_check_holds_no_table_that_is_known_still_serves(body):
+    async with (
+        Probed(routes={"/health": body}) as sidecar,
+        running(sidecar.endpoint | {"engine": "adp-router"}) as front,
+    ):
+        assert (await front.complete("x")).status == 200
+
+
+@pytest.mark.parametrize("has_stream", [False, True])
+async def test_a_front_keeps_tenants_messages_to_those_of_a_sidecars_engines_that_salt_them(has_stream):
+    async with (
+        Probed(routes={"/version": {"version": "0.26.0"}}) as old,
+        Probed(routes={"/version": {"version": "0.32.0"}}) as new,
+    ):
+        async with running(*(one.url if has_stream else one.endpoint for one in (old, new))) as sidecar:
+            async with running(through(sidecar), pool=IN_TURN, tenants=TENANTS) as front:
+                replies = [await front.post({"messages": []}, "/v1/messages", KEY) for _ in range(4)]
+                assert await front.metric("adp_retries_total") == 0
+    assert ({(reply.status, reply.rank) for reply in replies}, old.seen) == ({(200, "a/1")}, [])
+
+
+async def test_a_sidecar_with_no_stream_and_no_table_is_followed_as_it_shrinks():
+    async def probe(request):
+        return web.json_response({"ranks": [{"rank": rank, "matched_tokens": 0} for rank in range(count)]})
+
+    count = 4
+    async with Stub(routes={"/v1/probe": probe}) as sidecar:
+        async with running({"url": sidecar.url, "engine": "adp-router", "cache": {"url": sidecar.url}}) as front:
+            for count in (4, 2):
+                for _ in range(9):
+                    await front.complete("x")
+                assert await states(front) == ["up"] * count

@@ -26,7 +26,7 @@ class ServerRow(Struct):
 
 class RankTable(Struct):
     version: int
-    instance: str = ""
+    instance: str
     """Differs after a restart."""
     revision: int = 0
     """Rises within an instance, so that a table that was overtaken on its way is known."""

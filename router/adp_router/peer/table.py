@@ -5,7 +5,6 @@ from itertools import count, groupby
 import msgspec
 
 from adp_router.config.schema import MAX_RANKS
-from adp_router.engines.client import CallError
 from adp_router.fleet.fleet import Fleet
 from adp_router.fleet.health import Outage, State
 from adp_router.fleet.ranks import Endpoint, Rank, Server
@@ -49,17 +48,17 @@ def answer(catalog: Catalog, model: str | None, *, is_peer: bool) -> RankTable:
 
 
 def read(body: bytes) -> RankTable | None:
-    """None from a sidecar of the first release, whose health check has no body."""
+    """None if the answer to a health check is anything else, as from a sidecar of the first release."""
     try:
-        return msgspec.json.decode(body, type=RankTable) if body.startswith(b"{") else None
-    except (msgspec.DecodeError, ValueError, RecursionError) as error:
-        raise CallError(f"the table of ranks cannot be read: {error}", 200) from None
+        return msgspec.json.decode(body, type=RankTable)
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        return None
 
 
 def follow(fleet: Fleet, endpoint: Endpoint, table: RankTable | None) -> None:
     known = endpoint.table
     if table is not None and table.version != TABLE_VERSION:
-        table = RankTable(table.version)
+        table = RankTable(table.version, table.instance)
     is_overtaken = table and known and table.instance == known.instance and table.revision < known.revision
     if is_overtaken or not endpoint.ranks or table == known:
         return
