@@ -6,8 +6,8 @@ from urllib.parse import urlsplit
 import pytest
 from aiohttp import web
 
-from adp_router.engines.addresses import event_source
-from adp_router.engines.base import EventSource, Facts, Load
+from adp_router.engines.addresses import EventSource, event_source
+from adp_router.engines.base import Facts, Load
 from adp_router.engines.client import CallError, Client
 from adp_router.engines.registry import ENGINES
 from adp_router.prompts.apis import Api
@@ -39,7 +39,7 @@ def vllm_metrics(waiting):
 
 async def test_recorded_vllm_tells_of_itself():
     async with engine_with("vllm", VLLM) as vllm:
-        sources = [EventSource("tcp://127.0.0.1:18110", "tcp://127.0.0.1:18120", bind=True)]
+        sources = (EventSource("tcp://127.0.0.1:18110", "tcp://127.0.0.1:18120", bind=True),)
         assert await vllm.discover() == Facts(2, 32, 5824, sources, pins_responses=False, version="0.32.0")
         assert await vllm.adapters() == {"adapter-a": "smol"}
         assert await vllm.loads() == {0: Load(0), 1: Load(0)}

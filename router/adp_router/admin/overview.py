@@ -46,7 +46,8 @@ def _shown(recent: list[Decision]) -> list[Decision]:
 def _describe_pool(pool: Pool) -> dict[str, Any]:
     fleet = pool.fleet
     ranks = [
-        describe_rank(pool, rank) | {"lockstep": rank.endpoint.config.lockstep, "cache_fill": _cache_fill(pool, rank)}
+        describe_rank(pool, rank)
+        | {"lockstep": bool(rank.endpoint.config.lockstep), "cache_fill": _cache_fill(pool, rank)}
         for rank in fleet.ranks
     ]
     return {"name": fleet.name, "preset": fleet.config.policy.preset, "ranks": ranks}

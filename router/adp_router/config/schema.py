@@ -60,7 +60,7 @@ class EndpointConfig(Settings):
     ranks: int | None = Field(None, ge=1, le=MAX_RANKS)
     replica: Name | None = None
     first_rank: int | None = Field(None, ge=0, le=MAX_RANKS)
-    lockstep: bool = False
+    lockstep: bool | None = None
     blend: bool = False
     api_key: Secret | None = Field(None, repr=False)
     tls: EndpointTls | None = None

@@ -12,7 +12,7 @@ import zmq
 from adp_router.cache.keys import Prompt
 from adp_router.cache.mirror import Mirror
 from adp_router.cache.table import BlockTable
-from adp_router.engines.base import EventSource
+from adp_router.engines.addresses import EventSource
 from adp_router.engines.client import CallError, Client
 from adp_router.engines.feed import Sink
 from adp_router.engines.zmq_feed import ZmqFeed, replay

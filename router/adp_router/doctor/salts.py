@@ -13,8 +13,8 @@ from adp_router.doctor.cache_observers import await_matches
 from adp_router.doctor.findings import Finding, Grade, failure, ok, skipped, warning
 from adp_router.doctor.sources import Source
 from adp_router.doctor.subject import Served, Subject
-from adp_router.engines.base import Count, shaped
 from adp_router.engines.client import CallError
+from adp_router.engines.shapes import Count, shaped
 from adp_router.peer.headers import BARRED
 from adp_router.prompts.apis import Api
 

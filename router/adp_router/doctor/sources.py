@@ -14,8 +14,9 @@ from adp_router.config.values import HostPort
 from adp_router.doctor.cache_observers import CacheObserver, Probe, Subscription, silent_replays
 from adp_router.doctor.findings import Finding, failure, skipped, warning
 from adp_router.doctor.subject import Subject
-from adp_router.engines.base import EventSource, shaped
+from adp_router.engines.addresses import EventSource
 from adp_router.engines.client import CallError, Client
+from adp_router.engines.shapes import shaped
 from adp_router.fleet.feeds import event_sources
 
 _EVENT_FLAGS = {

@@ -10,8 +10,9 @@ import numpy as np
 from adp_router.cache.keys import Prompt, Scope
 from adp_router.config.schema import EndpointConfig, PoolConfig
 from adp_router.doctor.peering import Peering
-from adp_router.engines.base import Count, Engine, Facts, shaped
+from adp_router.engines.base import Engine, Facts
 from adp_router.engines.client import CallError
+from adp_router.engines.shapes import Count, shaped
 from adp_router.prompts.apis import Api
 
 _WORDS = ("time", "year", "way", "day", "man", "life", "hand", "part", "week", "work", "home", "water")

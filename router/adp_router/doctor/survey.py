@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from adp_router.engines.base import Facts, shaped
+from adp_router.engines.base import Facts
 from adp_router.engines.client import CallError, Client, as_peer
 from adp_router.engines.registry import ENGINES
+from adp_router.engines.shapes import shaped
 
 _ENGINE_OF_OWNER = {"vllm": "vllm", "sglang": "sglang", "llamacpp": "llamacpp", "tensorrt_llm": "trtllm"}
 

@@ -5,14 +5,21 @@ router to another host.
 """
 
 import re
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from adp_router.config.values import HostPort
-from adp_router.engines.base import EventSource
 
 _TCP_ADDRESS = re.compile(r"tcp://\[?(.*?)\]?:(\d{1,5})\*?")
 _ANY_HOST = ("*", "0.0.0.0", "::", "")
 _MAX_PORT = 65535
+
+
+class EventSource(NamedTuple):
+    address: str
+    replay: str | None
+    bind: bool
+    """The engine connects, so the subscriber has to listen."""
 
 
 def tcp_address(host: str, port: int) -> str:

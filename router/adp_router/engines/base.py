@@ -1,27 +1,17 @@
 """What the router needs of an engine. This class is the plain OpenAI-style server; others add what they can tell."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import msgspec
 
-from adp_router.config.schema import MAX_RANKS
-from adp_router.engines.client import CallError, Client, as_peer
+from adp_router.engines.addresses import EventSource
+from adp_router.engines.client import Client, as_peer
+from adp_router.engines.shapes import shaped
+from adp_router.engines.tokenizing import Tokenizing
 from adp_router.prompts.apis import Api
 
-Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
-Positive = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
-RankCount = Annotated[int, msgspec.Meta(ge=1, le=MAX_RANKS)]
-Shape = TypeVar("Shape")
-
 _MAX_ADAPTERS = 4096
-
-
-class EventSource(NamedTuple):
-    address: str
-    replay: str | None
-    bind: bool
-    """The engine connects, so the subscriber has to listen."""
 
 
 class Facts(NamedTuple):
@@ -54,19 +44,14 @@ class _Models(msgspec.Struct):
     data: list[_Model]
 
 
-def shaped(value: object, shape: type[Shape]) -> Shape:
-    """Check an endpoint's JSON before anything relies on it."""
-    try:
-        return msgspec.convert(value, shape, strict=False)
-    except msgspec.ValidationError as error:
-        raise CallError(f"the reply has an unexpected shape: {error}", 200) from None
-
-
 class Engine:
     """Every method may raise `CallError`."""
 
+    _tokenizing_kind = Tokenizing
+
     def __init__(self, client: Client) -> None:
         self.client = client
+        self._tokenizing = self._tokenizing_kind(client)
 
     async def check_health(self, headers: dict[str, str] | None = None) -> bytes:
         return await self.client.get("/health", headers)
@@ -89,4 +74,4 @@ class Engine:
 
     async def tokenize(self, api: Api, body: dict[str, Any]) -> Sequence[int]:
         """The token ids that the engine would make of a request."""
-        raise CallError("this kind of engine has no route that tokenizes", 404)
+        return await self._tokenizing.ids(api, body)

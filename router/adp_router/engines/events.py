@@ -14,8 +14,8 @@ from xxhash import xxh3_64_intdigest
 from adp_router.cache.kernels import Keys
 from adp_router.cache.keys import Tokens
 from adp_router.cache.mirror import Cleared, Event, Removed, Stored
-from adp_router.engines.base import Count
 from adp_router.engines.integers import unpack_hashes, unpack_tokens
+from adp_router.engines.shapes import Count
 from adp_router.reuse.hybrid import GroupRemoved, GroupStored
 from adp_router.reuse.tiers import Dropped, Offloaded, Tier
 

@@ -11,10 +11,11 @@ import msgspec
 import numpy as np
 
 from adp_router.cache.mirror import Cleared, Event, Removed, Stored
-from adp_router.engines.base import Count, Engine, Facts, Positive, shaped
+from adp_router.engines.base import Engine, Facts
 from adp_router.engines.client import CallError, Client
 from adp_router.engines.events import alias_of, extra_hash
 from adp_router.engines.feed import Feed, Sink
+from adp_router.engines.shapes import Count, Positive, shaped
 
 _POLL_INTERVAL_S = 0.05
 _RETRY_INTERVAL_S = 1.0

@@ -19,7 +19,7 @@ import zmq
 from xxhash import xxh3_64_intdigest
 from zmq.utils.monitor import parse_monitor_message
 
-from adp_router.engines.base import EventSource
+from adp_router.engines.addresses import EventSource
 from adp_router.engines.events import Decoder
 from adp_router.engines.feed import Feed, Sink
 from adp_router.engines.zmq_inbox import Context, Socket, open_socket, receive, watching

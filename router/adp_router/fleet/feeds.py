@@ -11,8 +11,7 @@ import zmq
 
 from adp_router.config.schema import EndpointConfig
 from adp_router.config.values import parse_host_port
-from adp_router.engines.addresses import tcp_address
-from adp_router.engines.base import EventSource
+from adp_router.engines.addresses import EventSource, tcp_address
 from adp_router.engines.client import Client
 from adp_router.engines.events import ReuseEvent
 from adp_router.engines.feed import Feed, Sink

@@ -1,0 +1,89 @@
+"""What each engine announces of its KV event sockets."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Annotated, NamedTuple
+
+import msgspec
+
+from adp_router.config.schema import MAX_RANKS
+from adp_router.engines.addresses import EventSource, event_source
+from adp_router.engines.shapes import Positive, RankCount, shaped
+
+_Port = Annotated[int, msgspec.Meta(ge=1, le=65535)]
+
+
+class Announcement(NamedTuple):
+    ranks: int | None = None
+    block_size: int | None = None
+    sources: Sequence[EventSource] = ()
+    """One for each rank, or none."""
+
+
+class _Publisher(msgspec.Struct):
+    endpoint: str
+    replay_endpoint: str | None = None
+    publisher: str = "zmq"
+    enable_kv_cache_events: bool = True
+
+
+class _Events(msgspec.Struct):
+    endpoint_port_base: _Port
+    endpoint_host: str = "*"
+    replay_endpoint_port_base: _Port | None = None
+    block_size: Positive | None = None
+    dp_size: RankCount | None = None
+
+
+class _EventsFlag(msgspec.Struct):
+    bind: bool | None = None
+
+
+class _ServerInfo(msgspec.Struct):
+    kv_events: _Events | None = None
+    kv_events_config: object = None
+
+
+def of_vllm(url: str, kv_event_sources: object) -> Announcement:
+    """From the reply of that route. Raises `CallError`."""
+    publishers = shaped(kv_event_sources, dict[int, _Publisher])
+    sources = [_vllm_source(url, publishers[rank]) for rank in sorted(publishers)[:MAX_RANKS]]
+    return Announcement(len(sources) or None, None, _all_or_none(sources))
+
+
+def of_sglang(url: str, server_info: object, ranks: int) -> Announcement:
+    """From the reply of that route. Raises `CallError`."""
+    info = shaped(server_info, _ServerInfo)
+    if (events := info.kv_events) is None:
+        return Announcement()
+    ranks = events.dp_size or ranks
+    replay_base, engine_binds = events.replay_endpoint_port_base, _binds(events, info.kv_events_config)
+    sources = [
+        event_source(
+            url,
+            f"tcp://{events.endpoint_host}:{events.endpoint_port_base + rank}",
+            f"tcp://*:{replay_base + rank}" if replay_base else None,
+            engine_binds=engine_binds,
+        )
+        for rank in range(ranks)
+    ]
+    return Announcement(ranks, events.block_size, _all_or_none(sources))
+
+
+def _all_or_none(sources: list[EventSource | None]) -> Sequence[EventSource]:
+    return tuple(filter(None, sources)) if all(sources) else ()
+
+
+def _vllm_source(url: str, publisher: _Publisher) -> EventSource | None:
+    if publisher.publisher != "zmq" or not publisher.enable_kv_cache_events:
+        return None
+    engine_binds = "*" in publisher.endpoint or "::" in publisher.endpoint
+    return event_source(url, publisher.endpoint, publisher.replay_endpoint, engine_binds=engine_binds)
+
+
+def _binds(events: _Events, flag: object) -> bool:
+    """The `bind` key of `--kv-events-config` overrides what the host implies."""
+    with suppress(msgspec.DecodeError):
+        if isinstance(flag, str) and (bind := msgspec.json.decode(flag, type=_EventsFlag).bind) is not None:
+            return bind
+    return any(mark in events.endpoint_host for mark in ("*", "::", "0.0.0.0"))
