@@ -66,10 +66,10 @@ class Model:
             self.evicted += 1
         lane.blocks.append(Block(key, alias, lane.clock, next(self.births)))
 
-    def store(self, lane, pairs, count_copies):
+    def store(self, lane, pairs):
         for key, alias in reversed(pairs):
             if block := lane.find("alias", alias):
-                block.copies += count_copies
+                block.copies += 1
             else:
                 self.insert(lane, key, alias)
 
@@ -127,12 +127,12 @@ class TableMachine(RuleBasedStateMachine):
         self.open.remove(number)
         lane.blocks.clear()
 
-    @rule(pick=picks, pairs=st.lists(st.tuples(values, values), max_size=6), count_copies=st.booleans())
-    def store(self, pick, pairs, count_copies):
+    @rule(pick=picks, pairs=st.lists(st.tuples(values, values), max_size=6))
+    def store(self, pick, pairs):
         number, lane = self.lane(pick)
         keys, aliases = u64(key for key, _ in pairs), u64(alias for _, alias in pairs)
-        self.table.store(number, keys, aliases, count_copies=count_copies)
-        self.model.store(lane, pairs, count_copies)
+        self.table.store(number, keys, aliases)
+        self.model.store(lane, pairs)
 
     @rule(pick=picks, aliases=prompts)
     def remove(self, pick, aliases):

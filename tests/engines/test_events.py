@@ -1,7 +1,5 @@
 """From the bytes of a batch to what a mirror matches."""
 
-from itertools import pairwise
-
 import msgspec
 import pytest
 from hypothesis import given, settings
@@ -110,12 +108,11 @@ def test_an_adapter_with_no_name_is_not_the_base_model():
 
 def test_forms_mix_in_one_batch_and_a_bad_event_is_skipped():
     as_bytes = [block_hash.to_bytes(8, "big") * 4 for block_hash in hashes(OTHER)]
-    pairs = list(pairwise(OTHER))
     mirror = mirrored(
         as_release("sglang 0.5.10", "BlockStored", PROMPT),
         stored(ids(49, start=3), token_ids=[1, 2, 3]),
         {"type": "BlockMoved"},
-        stored(OTHER, block_hashes=as_bytes, token_ids=pairs, from_the_future={"a": [1]}),
+        stored(OTHER, block_hashes=as_bytes, from_the_future={"a": [1]}),
         removed(OTHER, block_hashes=as_bytes[2:]),
     )
     assert (mirror.match(PROMPT), mirror.match(OTHER), mirror.unreadable) == (48, 32, 2)

@@ -227,7 +227,7 @@ async def test_a_snapshot_that_cannot_be_vouched_for_is_not_used(tmp_path, caplo
         edits = {
             "damaged": whole[:-1] + b"\x07",
             "cut short": whole[:20],
-            "newer format": whole.replace(b'"version":1', b'"version":99'),
+            "newer format": whole.replace(b'"version":2', b'"version":99'),
         }
         snapshot.write_bytes(edits.get(change, whole))
         if change == "engine restarted":
@@ -253,7 +253,7 @@ async def test_events_that_come_while_a_snapshot_is_taken_wait_for_it(tmp_path, 
         await saving
         (path,) = tmp_path.iterdir()
         state, blocks = snapshots.read(path)
-        assert (state.seq, blocks[:, 1].tolist()) == (0, hashes(long))
+        assert (state.seq, blocks[::-1, 1].tolist()) == (0, hashes(long))
         await until_ranks(router, "known_blocks", [1])
 
 

@@ -5,7 +5,7 @@ import math
 import socket
 import subprocess
 import sys
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 
 import numpy as np
 import pytest
@@ -237,7 +237,8 @@ async def test_a_probe_cannot_claim_more_than_the_prompt_or_speak_for_other_rank
         probing({"rank": 0, "disk_tokens": -1}) as c,
         running(*({"url": one.url, "ranks": 1, "cache": {"source": "probe"}} for one in (a, b, c))) as router,
     ):
-        assert await seen(router, "cpu_tokens") == await seen(router, "credited_tokens") == [8999, 0, 0]
+        assert await seen(router, "cpu_tokens") == [9000, 0, 0]
+        assert await seen(router, "credited_tokens") == [8999, 0, 0]
         assert await router.metric("adp_probe_failures_total", endpoint="c", reason="bad_reply")
 
 
@@ -472,3 +473,23 @@ async def test_states_that_were_saved_while_decoding_are_no_drift():
                 await events.publish(stored(PROMPT[: held + 256], skip=held // 16))
             assert await router.metric("adp_predictions_total", outcome="under") >= 16
             assert not await router.metric("adp_audit_drift")
+
+
+@pytest.mark.parametrize("has_front", [False, True])
+@pytest.mark.parametrize(("engine", "medium", "tail"), [("vllm", "CPU", 16), ("sglang", "CPU_PINNED", 0)])
+async def test_only_vllm_loads_the_block_that_ends_with_the_prompt(engine, medium, tail, has_front):
+    prompt, pool = PROMPT[:48], {"model": "emulated", "probe_timeout": "10s"}
+    async with AsyncExitStack() as stack:
+        stub, rank = await stack.enter_async_context(Stub()), await stack.enter_async_context(Publisher())
+        router = await stack.enter_async_context(
+            running({"url": stub.url, "engine": engine, "cache": rank.cache}, pool=pool)
+        )
+        if has_front:
+            router = await stack.enter_async_context(running(through(router), pool=pool))
+        await rank.subscribed()
+        await rank.publish(stored(prompt), offloaded(prompt, medium))
+        await shows(router, "matched_tokens", [32], prompt)
+        await shows(router, "cpu_tokens", [tail], prompt)
+        assert await seen(router, "cpu_tokens", [*prompt[:-1], 7]) == [0]
+        await rank.publish(removed(prompt))
+        await shows(router, "cpu_tokens", [32 + tail], prompt)

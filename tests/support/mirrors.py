@@ -25,8 +25,8 @@ def recorded_steps():
 class Mirrored:
     """A decoder and a mirror, with no socket."""
 
-    def __init__(self):
-        self.table = BlockTable(2**16)
+    def __init__(self, budget_bytes=2**16):
+        self.table = BlockTable(budget_bytes)
         self.mirror = Mirror(self.table, "smol")
         self.unreadable = 0
         self._decoder = Decoder()
@@ -39,9 +39,9 @@ class Mirrored:
                 self.mirror.apply(event)
 
     def match(self, tokens, adapter=None, salt=None):
-        size, matched = self.mirror.block_size or 1, np.zeros(1, np.int64)
-        keys = Prompt.of(Scope("smol", adapter, salt), np.array(tokens, np.uint32)).keys(size, "smol")
-        self.table.extend_matches(np.array([self.mirror.lane]), keys, size, matched)
+        prompt, matched = Prompt.of(Scope("smol", adapter, salt), np.array(tokens, np.uint32)), np.zeros(1, np.int64)
+        if rule := self.mirror.rule:
+            rule.match(self.table, np.array([self.mirror.lane]), prompt, "smol", matched)
         return int(matched[0])
 
 

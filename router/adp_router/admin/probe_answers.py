@@ -3,10 +3,10 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from adp_router.cache.keys import HASH_NAME
+from adp_router.cache.keys import HASH_NAME, LOOKAHEAD_HASH_NAME
 from adp_router.dispatch.dispatcher import Dispatcher
 from adp_router.fleet.fleet import Fleet
-from adp_router.fleet.matching import Match
+from adp_router.fleet.matching import Match, lookaheads
 from adp_router.fleet.ranks import MIN_MATCH_BLOCK_SIZE
 from adp_router.messages.table import RankTable
 from adp_router.probe import frames
@@ -17,10 +17,13 @@ _LARGEST = 2**31 - 1
 def hello(fleet: Fleet, table: RankTable, peer_token: str | None) -> frames.Hello:
     is_one_replica = len({endpoint.replica for endpoint in fleet.endpoints}) == 1
     needs_tokens = fleet.common_block_size < MIN_MATCH_BLOCK_SIZE or fleet.config.needs_tokens
+    ahead = lookaheads(fleet)
+    needs_tokens |= len(ahead) > frames.MAX_LOOKAHEADS
     return frames.Hello(
         version=frames.VERSION,
         ranks=len(fleet.ranks),
-        hash=HASH_NAME,
+        hash=LOOKAHEAD_HASH_NAME if any(lookahead.tokens for lookahead in ahead) else HASH_NAME,
+        lookaheads=() if needs_tokens else tuple(ahead),
         block_size=None if needs_tokens else fleet.common_block_size,
         model=fleet.fixed_model,
         adapters=fleet.adapters,

@@ -6,6 +6,9 @@ The block table holds entries for many *lanes* (one rank's mirror, say) in one a
 chained hash indexes, by our key and by the engine's alias for it, and is on its lane's list from oldest to newest.
 Entry 0 means "none", so that zeroed memory is an empty table. A lane is emptied in constant time by giving it a new
 tag and moving its list to lane 0, the garbage, from which later insertions take their entries.
+
+A mirror's lane is also a tree. A hit causes no event, so age alone would give up a shared system prompt first. When
+the table is full, a tree therefore gives up its oldest leaf, and then that leaf's ancestors up to the nearest fork.
 """
 
 import numba
@@ -20,7 +23,8 @@ ENTRY = np.dtype(
         ("key", "u8"),
         ("alias", "u8"),
         ("tag", "u4"),
-        ("stamp", "u4"),
+        ("stamp", "i4"),  # in a tree: the parent's entry, negated
+        ("children", "i4"),  # it outlasts the block, as a child that the engine leaves behind still counts itself here
         ("copies", "i4"),
         ("older", "i4"),
         ("newer", "i4"),
@@ -28,9 +32,12 @@ ENTRY = np.dtype(
         ("next_by_alias", "i4"),
     ]
 )
-LANE = np.dtype([(name, "i8") for name in ("tag", "oldest", "newest", "size", "capacity", "clock", "evicted")])
+_LANE_FIELDS = ("tag", "oldest", "newest", "size", "capacity", "clock", "evicted", "is_tree", "victim", "turns")
+LANE = np.dtype([(name, "i8") for name in _LANE_FIELDS])
 GARBAGE = 0  # its `clock` is the last tag given out, and its `capacity` the last entry that was ever used
 BY_KEY, BY_ALIAS = 0, 1
+KEY, ALIAS, COPIES, PARENT = range(4)
+"""The columns of an exported block. PARENT is an alias, and the block's own if it has no parent."""
 
 Keys = NDArray[np.uint64]
 Records = NDArray[np.void]
@@ -38,10 +45,12 @@ Heads = NDArray[np.int32]
 
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _HALF = np.uint64(32)
+_LAST_STAMP = 2**31 - 1
 
 TOKENS = types.Array(types.uint32, 1, "A", readonly=True)
 KEYS = types.Array(types.uint64, 1, "A", readonly=True)
 INTS = types.Array(types.int64, 1, "A", readonly=True)
+_ROWS = types.Array(types.uint64, 2, "A", readonly=True)
 _TABLE = (numba.from_dtype(ENTRY)[::1], types.int32[:, ::1], numba.from_dtype(LANE)[::1])
 
 
@@ -100,6 +109,14 @@ def _unindex(entries: Records, heads: Heads, at: int) -> None:
             before = entries[before]["next_by_alias"]
         entries[before]["next_by_alias"] = entry["next_by_alias"]
     entry["tag"] = 0
+    if entry["stamp"] < 0:
+        entries[-entry["stamp"]]["children"] -= 1
+
+
+@kernel()
+def _parent(entries: Records, at: int) -> int:
+    parent: int = max(-entries[at]["stamp"], 0)
+    return parent if entries[parent]["tag"] == entries[at]["tag"] else 0
 
 
 @kernel()
@@ -145,18 +162,59 @@ def _discard_unless_pinned(entries: Records, heads: Heads, lanes: Records, lane:
 
 
 @kernel()
-def _allocate(entries: Records, heads: Heads, lanes: Records) -> int:
-    """A free entry. When the table is full, the largest lane gives up its oldest."""
-    if not lanes[GARBAGE]["size"]:
-        if lanes[GARBAGE]["capacity"] < len(entries) - 1:
-            lanes[GARBAGE]["capacity"] += 1
-            return int(lanes[GARBAGE]["capacity"])
+def _largest(lanes: Records) -> int:
+    """There may be thousands of lanes, so the answer stands until that lane has lost a thousandth."""
+    garbage = lanes[GARBAGE]
+    if not garbage["turns"] or lanes[garbage["victim"]]["size"] <= 1024:
         largest = 1
         for lane in range(2, len(lanes)):
             if lanes[lane]["size"] > lanes[largest]["size"]:
                 largest = lane
-        lanes[largest]["evicted"] += 1
-        _discard(entries, heads, lanes, largest, lanes[largest]["oldest"])
+        garbage["victim"], garbage["turns"] = largest, lanes[largest]["size"] // 1024 + 1
+    garbage["turns"] -= 1
+    return int(garbage["victim"])
+
+
+@kernel()
+def _age_to_leaf(entries: Records, lanes: Records, lane: int) -> bool:
+    """Blocks that others follow become the newest, until the oldest is a leaf. False if there is none."""
+    for _ in range(lanes[lane]["size"]):
+        at = lanes[lane]["oldest"]
+        if not entries[at]["children"]:
+            return True
+        detach(entries, lanes, lane, at)
+        append(entries, lanes, lane, at, at, 1)
+    return False
+
+
+@kernel()
+def _evict(entries: Records, heads: Heads, lanes: Records, growing: int) -> bool:
+    """Take a block from the largest lane. False if all that it has leads to the block that the lane `growing` adds."""
+    lane = _largest(lanes)
+    if lanes[lane]["is_tree"] and not _age_to_leaf(entries, lanes, lane) and lane == growing:
+        return False
+    at = lanes[lane]["oldest"]
+    parent = _parent(entries, at)
+    lanes[lane]["evicted"] += 1
+    _discard(entries, heads, lanes, lane, at)
+    if parent and entries[parent]["tag"] and not entries[parent]["children"] and entries[parent]["older"]:
+        detach(entries, lanes, lane, parent)
+        oldest = lanes[lane]["oldest"]
+        entries[parent]["older"], entries[parent]["newer"], entries[oldest]["older"] = 0, oldest, parent
+        lanes[lane]["oldest"] = parent
+        lanes[lane]["size"] += 1
+    return True
+
+
+@kernel()
+def _allocate(entries: Records, heads: Heads, lanes: Records, growing: int) -> int:
+    """A free entry, or none if `_evict` finds none."""
+    if not lanes[GARBAGE]["size"]:
+        if lanes[GARBAGE]["capacity"] < len(entries) - 1:
+            lanes[GARBAGE]["capacity"] += 1
+            return int(lanes[GARBAGE]["capacity"])
+        if not _evict(entries, heads, lanes, growing):
+            return 0
     at: int = lanes[GARBAGE]["newest"]
     detach(entries, lanes, GARBAGE, at)
     if entries[at]["tag"]:
@@ -165,27 +223,69 @@ def _allocate(entries: Records, heads: Heads, lanes: Records) -> int:
 
 
 @kernel()
-def _insert(entries: Records, heads: Heads, lanes: Records, lane: int, key: int, alias: int) -> None:
-    at = _allocate(entries, heads, lanes)
+def _insert(entries: Records, heads: Heads, lanes: Records, lane: int, key: int, alias: int, parent: int) -> int:
+    """Gives the new entry. Only a block with a parent can find no room."""
+    entries[parent]["children"] += parent > 0  # first, so that the parent is not evicted for its child
+    at = _allocate(entries, heads, lanes, lane if parent else GARBAGE)
+    if not at:
+        entries[parent]["children"] -= 1
+        return 0
     entry, tag = entries[at], lanes[lane]["tag"]
     entry["key"], entry["alias"], entry["tag"] = key, alias, tag
-    entry["copies"], entry["stamp"] = 1, lanes[lane]["clock"]
+    entry["copies"], entry["stamp"] = 1, -parent if parent else lanes[lane]["clock"]
     bucket = _bucket(heads, tag, key)
     entry["next_by_key"], heads[BY_KEY, bucket] = heads[BY_KEY, bucket], at
     bucket = _bucket(heads, tag, alias)
     entry["next_by_alias"], heads[BY_ALIAS, bucket] = heads[BY_ALIAS, bucket], at
     append(entries, lanes, lane, at, at, 1)
+    return at
 
 
-@kernel(*_TABLE, types.int64, KEYS, KEYS, types.int64)
-def store(entries: Records, heads: Heads, lanes: Records, lane: int, keys: Keys, aliases: Keys, copies: int) -> None:
+@kernel(*_TABLE, types.int64, KEYS, KEYS)
+def store(entries: Records, heads: Heads, lanes: Records, lane: int, keys: Keys, aliases: Keys) -> None:
     # The head is newest, so a prefix erodes from its tail.
     for block in range(min(len(keys), len(aliases)) - 1, -1, -1):
         at = _find_alias(entries, heads, lanes[lane]["tag"], aliases[block])
         if at:
+            entries[at]["copies"] += 1
+        else:
+            _insert(entries, heads, lanes, lane, keys[block], aliases[block], 0)
+
+
+@kernel(*_TABLE, types.int64, types.uint64, KEYS, KEYS, types.int64)
+def grow(
+    entries: Records, heads: Heads, lanes: Records, lane: int, parent: int, keys: Keys, aliases: Keys, copies: int
+) -> None:
+    lanes[lane]["is_tree"] = 1
+    last, count = _find_alias(entries, heads, lanes[lane]["tag"], parent), min(len(keys), len(aliases))
+    for block in range(count):
+        at = _find_alias(entries, heads, lanes[lane]["tag"], aliases[block])
+        if at:
             entries[at]["copies"] += copies
         else:
-            _insert(entries, heads, lanes, lane, keys[block], aliases[block])
+            at = _insert(entries, heads, lanes, lane, keys[block], aliases[block], last)
+        if not at:
+            lanes[lane]["evicted"] += count - block
+            return
+        last = at
+
+
+@kernel(*_TABLE, types.int64, _ROWS)
+def restore(entries: Records, heads: Heads, lanes: Records, lane: int, rows: NDArray[np.uint64]) -> None:
+    for row in rows[::-1]:
+        if row[COPIES] and not _find_alias(entries, heads, lanes[lane]["tag"], row[ALIAS]):
+            entries[_insert(entries, heads, lanes, lane, row[KEY], row[ALIAS], 0)]["copies"] = row[COPIES]
+
+
+@kernel(*_TABLE, types.int64, KEYS, KEYS)
+def link(entries: Records, heads: Heads, lanes: Records, lane: int, aliases: Keys, parents: Keys) -> None:
+    lanes[lane]["is_tree"] = 1
+    for block in range(min(len(aliases), len(parents))):
+        at = _find_alias(entries, heads, lanes[lane]["tag"], aliases[block])
+        parent = _find_alias(entries, heads, lanes[lane]["tag"], parents[block])
+        if at and parent and parent != at and entries[at]["stamp"] >= 0:
+            entries[at]["stamp"] = -parent
+            entries[parent]["children"] += 1
 
 
 @kernel(*_TABLE, types.int64, KEYS)
@@ -213,7 +313,7 @@ def touch(entries: Records, heads: Heads, lanes: Records, lane: int, keys: Keys)
             stamps[block] = entries[at]["stamp"]
             detach(entries, lanes, lane, at)
             append(entries, lanes, lane, at, at, 1)
-    lanes[lane]["clock"] += 1
+    lanes[lane]["clock"] = lanes[lane]["clock"] % _LAST_STAMP + 1
     for block in range(len(keys) - 1, -1, -1):
         at = _find_key(entries, heads, lanes[lane]["tag"], keys[block])
         if at:
@@ -221,7 +321,7 @@ def touch(entries: Records, heads: Heads, lanes: Records, lane: int, keys: Keys)
             detach(entries, lanes, lane, at)
             append(entries, lanes, lane, at, at, 1)
         else:
-            _insert(entries, heads, lanes, lane, keys[block], keys[block])
+            _insert(entries, heads, lanes, lane, keys[block], keys[block], 0)
     at = lanes[lane]["oldest"]
     while at and lanes[lane]["size"] > lanes[lane]["capacity"]:
         at = _discard_unless_pinned(entries, heads, lanes, lane, at)
@@ -249,7 +349,7 @@ def clear(entries: Records, heads: Heads, lanes: Records, lane: int) -> None:
         append(entries, lanes, GARBAGE, lanes[lane]["oldest"], lanes[lane]["newest"], lanes[lane]["size"])
     lanes[GARBAGE]["clock"] += 1
     lanes[lane]["tag"] = lanes[GARBAGE]["clock"]
-    lanes[lane]["oldest"] = lanes[lane]["newest"] = lanes[lane]["size"] = 0
+    lanes[lane]["oldest"] = lanes[lane]["newest"] = lanes[lane]["size"] = lanes[lane]["is_tree"] = 0
 
 
 @kernel(*_TABLE, INTS, KEYS, types.int64, types.int64[::1])
@@ -272,7 +372,23 @@ def extend_matches(
         tokens[rank] = max(tokens[rank], block * block_size)
 
 
-@kernel(*_TABLE, INTS, KEYS, types.uint64[::1], types.boolean[::1])
+@kernel(*_TABLE, INTS, KEYS, types.int64[::1])
+def bisect_matches(
+    entries: Records, heads: Heads, lanes: Records, lane_of_rank: NDArray[np.int64], keys: Keys, held: NDArray[np.int64]
+) -> None:
+    for rank in range(min(len(lane_of_rank), len(held))):
+        if lane_of_rank[rank] != GARBAGE:
+            low, high = max(held[rank], 0), len(keys)
+            while low < high:
+                middle = (low + high) // 2
+                if _find_key(entries, heads, lanes[lane_of_rank[rank]]["tag"], keys[middle]):
+                    low = middle + 1
+                else:
+                    high = middle
+            held[rank] = low
+
+
+@kernel(*_TABLE, INTS, KEYS, types.uint64[::1], types.uint64[::1], types.boolean[::1])
 def keys_of(
     entries: Records,
     heads: Heads,
@@ -280,6 +396,7 @@ def keys_of(
     sources: NDArray[np.int64],
     aliases: Keys,
     keys: Keys,
+    parents: Keys,
     known: NDArray[np.bool_],
 ) -> None:
     for block in range(len(aliases)):
@@ -287,6 +404,7 @@ def keys_of(
             at = _find_alias(entries, heads, lanes[lane]["tag"], aliases[block])
             if at:
                 keys[block], known[block] = entries[at]["key"], True
+                parents[block] = entries[_parent(entries, at) or at]["alias"]
                 break
 
 
@@ -316,8 +434,9 @@ def resume_block(
 def export(entries: Records, tag: int, at: int, rows: NDArray[np.uint64]) -> tuple[int, int]:
     """Fill rows from entry `at` to older ones. Gives their number, and the entry to go on from."""
     count = 0
-    while count < len(rows) and at and entries[at]["tag"] == tag:  # another tag: it was evicted, after all older ones
+    while count < len(rows) and at and entries[at]["tag"] == tag:  # another tag: it was evicted
         row = rows[count]
-        row[0], row[1], row[2] = entries[at]["key"], entries[at]["alias"], entries[at]["copies"]
+        row[KEY], row[ALIAS], row[COPIES] = entries[at]["key"], entries[at]["alias"], entries[at]["copies"]
+        row[PARENT] = entries[_parent(entries, at) or at]["alias"]
         at, count = entries[at]["older"], count + 1
     return count, at

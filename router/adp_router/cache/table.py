@@ -16,6 +16,8 @@ _UNLIMITED = 2**62
 class BlockTable:
     """Sets of block keys, called lanes. When the budget is spent, the largest lane loses its oldest block.
 
+    A lane that `grow` or `link` has made a tree loses its oldest leaf instead.
+
     The arrays are sized once, so nothing is ever rehashed; the system commits their pages as they are first used.
     """
 
@@ -57,9 +59,22 @@ class BlockTable:
         """How many blocks were lost to the budget."""
         return int(self._lanes["evicted"].sum())
 
-    def store(self, lane: int, keys: Keys, aliases: Keys, *, count_copies: bool = True) -> None:
+    def evicted_from(self, lane: int) -> int:
+        """It counts on when the lane is cleared or closed."""
+        return int(self._lanes["evicted"][lane])
+
+    def store(self, lane: int, keys: Keys, aliases: Keys) -> None:
         """Add blocks, each under the name by which it will be removed. A known alias gains a copy."""
-        kernels.store(self._entries, self._heads, self._lanes, lane, keys, aliases, int(count_copies))
+        kernels.store(self._entries, self._heads, self._lanes, lane, keys, aliases)
+
+    def grow(self, lane: int, parent: int | None, keys: Keys, aliases: Keys, *, count_copies: bool = True) -> None:
+        """`store` for a chain of blocks that follows the alias `parent`. What cannot fit is left off its end."""
+        after = aliases[0] if parent is None else parent
+        kernels.grow(self._entries, self._heads, self._lanes, lane, after, keys, aliases, int(count_copies))
+
+    def link(self, lane: int, aliases: Keys, parents: Keys) -> None:
+        """Give blocks that have no parent one, where the lane holds both."""
+        kernels.link(self._entries, self._heads, self._lanes, lane, aliases, parents)
 
     def remove(self, lane: int, aliases: Keys) -> None:
         """Take one copy from each block. Unknown aliases are skipped."""
@@ -68,11 +83,11 @@ class BlockTable:
     def key_of(self, lane: int, alias: int) -> int | None:
         return kernels.key_of(self._entries, self._heads, self._lanes, lane, alias)
 
-    def keys_of(self, lanes: NDArray[np.int64], aliases: Keys) -> tuple[Keys, NDArray[np.bool_]]:
-        """Each alias's key in the first of the lanes that holds it, and whether any does."""
-        keys, known = np.zeros(len(aliases), np.uint64), np.zeros(len(aliases), np.bool_)
-        kernels.keys_of(self._entries, self._heads, self._lanes, lanes, aliases, keys, known)
-        return keys, known
+    def keys_of(self, lanes: NDArray[np.int64], aliases: Keys) -> tuple[Keys, Keys, NDArray[np.bool_]]:
+        """Each alias's key and parent in the first of the lanes that holds it, and whether any does."""
+        (keys, parents), known = np.zeros((2, len(aliases)), np.uint64), np.zeros(len(aliases), np.bool_)
+        kernels.keys_of(self._entries, self._heads, self._lanes, lanes, aliases, keys, parents, known)
+        return keys, parents, known
 
     def touch(self, lane: int, keys: Keys) -> NDArray[np.uint32]:
         """Make a prompt the newest, head last, and give each block's earlier stamp (0 for a new one)."""
@@ -93,25 +108,30 @@ class BlockTable:
         kernels.clear(self._entries, self._heads, self._lanes, lane)
 
     def export(self, lane: int, part_blocks: int) -> Iterator[NDArray[np.uint64]]:
-        """A row for each block, newest first and in parts: its key, its alias and its number of copies.
+        """A row for each block, newest first and in parts: its key, its alias, its number of copies and its parent.
 
         Between two parts the lane may be cleared or lose blocks to the budget, but must not change otherwise.
+        A tree that loses blocks is put in another order, so that rows may then be missing or come twice.
         """
-        tag, at = self._lanes[["tag", "newest"]][lane].item()
+        tag, at, left = self._lanes[["tag", "newest", "size"]][lane].item()
         count = part_blocks
-        while at and count == part_blocks:
-            rows = np.empty((part_blocks, 3), np.uint64)
+        while at and left > 0 and count == part_blocks:
+            rows = np.empty((part_blocks, 4), np.uint64)
             count, at = kernels.export(self._entries, tag, at, rows)
+            left -= count
             yield rows[:count]
 
     def restore(self, lane: int, blocks: NDArray[np.uint64]) -> None:
-        """Add rows that `export` gave, as the newest."""
-        keys, aliases, copies = blocks.T
-        self.store(lane, np.repeat(keys, copies.astype(np.intp)), np.repeat(aliases, copies.astype(np.intp)))
+        """Add rows that `export` gave, as the newest. `link` them once all are there."""
+        kernels.restore(self._entries, self._heads, self._lanes, lane, blocks)
 
     def extend_matches(self, lanes: NDArray[np.int64], keys: Keys, block_size: int, tokens: NDArray[np.int64]) -> None:
         """Lengthen `tokens[i]` for as long as `lanes[i]` holds the next block. The table does not change."""
         kernels.extend_matches(self._entries, self._heads, self._lanes, lanes, keys, block_size, tokens)
+
+    def bisect_matches(self, lanes: NDArray[np.int64], keys: Keys, tokens: NDArray[np.int64]) -> None:
+        """`extend_matches` for blocks of one token, in caches that hold all the tokens before any that they hold."""
+        kernels.bisect_matches(self._entries, self._heads, self._lanes, lanes, keys, tokens)
 
     def resume_block(self, needs: NDArray[np.int64], keys: Keys, naming_lane: int = NO_LANE) -> int:
         """The most blocks of `keys` that meet every need. The table does not change.

@@ -48,6 +48,7 @@ class CacheConfig(Settings):
     address: ZmqAddress | None = None
     replay: ZmqAddress | None = None
     bind: bool = False
+    eagle: bool = False
     capacity_tokens: int | None = Field(None, ge=1)
     offload_block_size: int | None = Field(None, ge=1, le=2**24)
     states: StatesConfig | None = None
@@ -146,7 +147,7 @@ class EndpointConfig(Settings):
             for_sidecar = key == "token" and self.engine == "adp-router"
             if getattr(self.cache, key) and source != self.source and not for_sidecar:
                 raise invalid((("cache", key), f"this key is for another source; remove it, or set source: {source}"))
-        for key in ("states", "offload_block_size"):
+        for key in ("states", "offload_block_size", "eagle"):
             if self.source == "probe" and getattr(self.cache, key):
                 raise invalid((("cache", key), "a probe reports what is usable by itself; remove this key"))
         if self.source == "events" and self.engine not in ("vllm", "sglang", "trtllm"):

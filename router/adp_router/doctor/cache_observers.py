@@ -79,9 +79,8 @@ class Subscription:
     async def matches(self, prompt: Prompt) -> list[int]:
         tokens = np.zeros(len(self._feeds), np.int64)
         for rank, mirror in enumerate(feed.sink.mirror for feed in self._feeds):
-            if size := mirror.block_size:
-                keys = prompt.keys(size, mirror.model)
-                self._table.extend_matches(np.array([mirror.lane]), keys, size, tokens[rank : rank + 1])
+            if rule := mirror.rule:
+                rule.match(self._table, np.array([mirror.lane]), prompt, mirror.model, tokens[rank : rank + 1])
         return list(tokens.tolist())
 
 

@@ -12,7 +12,7 @@ from msgspec import Raw
 from xxhash import xxh3_64_intdigest
 
 from adp_router.cache.kernels import Keys
-from adp_router.cache.keys import Tokens
+from adp_router.cache.keys import NO_LOOKAHEAD, Lookahead, Tokens
 from adp_router.cache.mirror import Cleared, Event, Removed, Stored
 from adp_router.engines.integers import unpack_hashes, unpack_tokens
 from adp_router.engines.shapes import Count
@@ -28,6 +28,7 @@ _OWN_MEDIA = (None, "GPU")
 _MASK = 2**64 - 1
 _UNREADABLE = (msgspec.DecodeError, TypeError, LookupError, ValueError, OverflowError, RecursionError)
 _MAX_RUN = 256
+_PAIRS = Lookahead(1)
 
 Form = TypeVar("Form")
 
@@ -60,6 +61,7 @@ class _StoredArray(msgspec.Struct, tag="BlockStored", array_like=True):
 
 class _StoredMap(_StoredArray, array_like=False):
     cache_salt: str | None = None
+    lookahead_token_ids: list[Raw] | None = None
     ownership: Any = None
     locality: Any = None
 
@@ -233,19 +235,26 @@ def _aliases(raw: Raw) -> Keys:
     return aliases if len(aliases) else _aliases_of(_decode_list(raw))
 
 
-def _tokens(raw: Raw) -> Tokens:
-    tokens = unpack_tokens(np.frombuffer(raw, np.uint8))
-    if len(tokens):
-        return tokens
-    return np.frombuffer(array("I", [token for token, _ in _decode_list(raw)]), np.uint32)  # bigram keys are pairs
+def _tokens(wire: _StoredArray) -> tuple[Tokens, Lookahead]:
+    """The blocks' tokens, and then those beyond them that the last block's hash covers."""
+    tokens = unpack_tokens(np.frombuffer(wire.token_ids, np.uint8))
+    if not len(tokens):  # with a draft model, SGLang's keys are pairs of a token and the next
+        pairs = _decode_list(wire.token_ids)
+        return np.frombuffer(array("I", [*(token for token, _ in pairs), pairs[-1][1]]), np.uint32), _PAIRS
+    if not (after_each := getattr(wire, "lookahead_token_ids", None)):
+        return tokens, NO_LOOKAHEAD
+    beyond = unpack_tokens(np.frombuffer(after_each[-1], np.uint8))
+    if not 0 < len(beyond) < 2**16:
+        raise ValueError("the look-ahead tokens cannot be read")
+    return np.concatenate([tokens, beyond]), Lookahead(len(beyond), reads_last=True)
 
 
 def _stored(wire: _StoredArray) -> Stored | None:
     aliases = _aliases(wire.block_hashes)
     if not len(aliases):
         return None
-    tokens = _tokens(wire.token_ids)
-    if not wire.block_size or len(tokens) != len(aliases) * wire.block_size:
+    tokens, lookahead = _tokens(wire)
+    if not wire.block_size or len(tokens) != len(aliases) * wire.block_size + lookahead.tokens:
         raise ValueError("the tokens do not fill the blocks")
     parent = None if wire.parent_block_hash is None else alias_of(wire.parent_block_hash)
     adapter, salt = wire.lora_name, getattr(wire, "cache_salt", None)
@@ -265,4 +274,4 @@ def _stored(wire: _StoredArray) -> Stored | None:
             extras[block] = extra_hash(rest)
     if adapter is None and wire.lora_id:
         adapter = f"#{wire.lora_id}"  # releases that give no name: at least these are not the base model's blocks
-    return Stored(aliases, parent, tokens, wire.block_size, adapter, salt, extras)
+    return Stored(aliases, parent, tokens, wire.block_size, adapter, salt, extras, lookahead)

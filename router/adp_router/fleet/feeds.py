@@ -4,11 +4,13 @@ import asyncio
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import zip_longest
+from itertools import product, zip_longest
 from pathlib import Path
 
 import zmq
 
+from adp_router.cache.kernels import ALIAS, PARENT
+from adp_router.cache.keys import Lookahead
 from adp_router.config.schema import EndpointConfig
 from adp_router.config.values import parse_host_port
 from adp_router.engines.addresses import EventSource, tcp_address
@@ -135,7 +137,11 @@ class Feeds:
         def apply_reuse(event: ReuseEvent) -> bool:
             if fleet.reuse is None and isinstance(event, GroupRemoved):  # of a group that has never mattered
                 return True
-            return fleet.start_reuse().apply(rank, event)
+            reuse = fleet.start_reuse()
+            lookaheads, is_placed = reuse.lookaheads, reuse.apply(rank, event)
+            if reuse.lookaheads != lookaheads:  # a sidecar has to ask its fronts for other keys
+                fleet.refresh()
+            return is_placed
 
         def lose_reuse(has_restarted: bool) -> None:
             if fleet.reuse is not None:
@@ -143,8 +149,10 @@ class Feeds:
                 if has_restarted:
                     fleet.reuse.withdraw(rank)
 
+        mirror = fleet.attach_mirror(rank)
+        mirror.has_draft_model = rank.endpoint.config.cache.eagle
         return Sink(
-            mirror=fleet.attach_mirror(rank),
+            mirror=mirror,
             on_outcome=lambda outcome, count: self._metrics.kv_events(fleet.name, rank.id, outcome).inc(count),
             on_change=fleet.refresh,
             on_forget=lambda: fleet.forget_learned(rank),
@@ -159,7 +167,9 @@ class Feeds:
             return
         if mirror.is_hybrid:  # restored without their states, its blocks would all look usable
             return
-        state = snapshots.State(mirror.model, mirror.block_size, mirror.partial, *position, feed.decoder.group)
+        state = snapshots.State(
+            mirror.model, mirror.block_size, mirror.partial, *position, feed.decoder.group, *mirror.lookahead
+        )
         epoch, parts = mirror.epoch, []
         with feed.paused():
             for part in self._fleet.table.export(mirror.lane, _BLOCKS_A_TURN):
@@ -167,6 +177,9 @@ class Feeds:
                 await asyncio.sleep(0)
         if rank.index == GONE or rank.mirror is not mirror or mirror.epoch != epoch:
             return
+        if mirror.note_evictions():
+            self._fleet.refresh()
+        state.partial |= mirror.partial
         try:
             await asyncio.to_thread(snapshots.write, path, state, parts)
         except OSError as error:
@@ -188,12 +201,17 @@ class Feeds:
         snapshot = await asyncio.to_thread(snapshots.read, snapshots.path_of(self._folder, self._fleet.name, rank.id))
         if snapshot is None or snapshot.state.model != mirror.model:
             return
-        for end in range(len(snapshot.blocks), 0, -_BLOCKS_A_TURN):
+        table, (state, blocks) = self._fleet.table, snapshot
+        parts = [blocks[max(end - _BLOCKS_A_TURN, 0) : end] for end in range(len(blocks), 0, -_BLOCKS_A_TURN)]
+        for are_all_there, part in product((False, True), parts):
             if rank.mirror is not mirror:
                 return
-            self._fleet.table.restore(mirror.lane, snapshot.blocks[max(end - _BLOCKS_A_TURN, 0) : end])
+            if are_all_there:
+                table.link(mirror.lane, part[:, ALIAS], part[:, PARENT])
+            else:
+                table.restore(mirror.lane, part)
             await asyncio.sleep(0)
-        state = snapshot.state
+        mirror.lookahead = Lookahead(state.lookahead_tokens, state.reads_last)
         mirror.block_size, mirror.partial = state.block_size, state.partial
         feed.position, feed.decoder.group = Position(state.seq, state.digest), state.group
 

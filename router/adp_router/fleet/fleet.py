@@ -8,7 +8,7 @@ import numpy as np
 
 from adp_policies import BoolArray, FloatArray, IntArray
 from adp_router.cache.keys import Scope
-from adp_router.cache.mirror import Mirror
+from adp_router.cache.mirror import MatchRule, Mirror
 from adp_router.cache.table import NO_LANE, BlockTable
 from adp_router.config.schema import MAX_RANKS, EndpointConfig, PoolConfig
 from adp_router.fleet.health import STALLED, Event, Health, Outage, State
@@ -111,10 +111,10 @@ class Fleet:
         self.servers = {rank.server: rank.endpoint for rank in self.ranks}
         self.common_block_size = gcd(*(rank.block_size or MIN_MATCH_BLOCK_SIZE for rank in self.ranks))
         self.match_block_size = max(self.common_block_size, MIN_MATCH_BLOCK_SIZE)
-        self.mirror_lanes: dict[int, IntArray] = {}
+        self.mirror_lanes: dict[MatchRule, IntArray] = {}
         for rank in self.ranks:
-            if rank.mirror is not None and rank.mirror.block_size:
-                lanes = self.mirror_lanes.setdefault(rank.mirror.block_size, np.full(len(self.ranks), NO_LANE))
+            if rank.mirror is not None and (rule := rank.mirror.rule):
+                lanes = self.mirror_lanes.setdefault(rule, np.full(len(self.ranks), NO_LANE))
                 lanes[rank.index] = rank.mirror.lane
             self.limit_learned(rank)
         guessed = [rank.is_guessed or not self.trusts_reports for rank in self.ranks]

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from adp_policies import BoolArray, IntArray
-from adp_router.cache.keys import Prompt
+from adp_router.cache.keys import NO_LOOKAHEAD, Lookahead, Prompt
 from adp_router.cache.table import NO_LANE
 from adp_router.fleet.fleet import Fleet
 
@@ -38,12 +38,18 @@ class Match(NamedTuple):
     """A row for each of `REUSE_NAMES`, in a pool that has any."""
 
 
+def lookaheads(fleet: Fleet) -> list[Lookahead]:
+    """The keys that `match` needs of a prompt, beside the plain ones."""
+    of_tiers = set() if fleet.reuse is None else fleet.reuse.lookaheads
+    return sorted((of_tiers | {rule.lookahead for rule in fleet.mirror_lanes}) - {NO_LOOKAHEAD})
+
+
 def match(fleet: Fleet, prompt: Prompt, report: ProbeReport | None) -> Match:
     """Changes nothing."""
     table, model = fleet.table, fleet.key_model(prompt.scope)
     reported = np.zeros(len(fleet.ranks), np.int64) if report is None else report.matched.copy()
-    for block_size, lanes in fleet.mirror_lanes.items():
-        table.extend_matches(lanes, prompt.keys(block_size, model), block_size, reported)
+    for rule, lanes in fleet.mirror_lanes.items():
+        rule.match(table, lanes, prompt, model, reported)
 
     def extended(tokens: IntArray, lanes: IntArray) -> IntArray:
         tokens = tokens.copy()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Protocol
 import numpy as np
 
 from adp_policies import IntArray
-from adp_router.cache.keys import Prompt, Scope
+from adp_router.cache.keys import Lookahead, Prompt, Scope
 from adp_router.cache.table import NO_LANE, BlockTable
 from adp_router.config.schema import PoolConfig
 from adp_router.fleet.health import Outage
@@ -57,7 +57,7 @@ class Reuse:
         self._tiers: dict[Rank, LowerTiers] = {}
         self._tier_sizes: dict[Rank, int | None] = {}
         """Kept here, as a mirror that is emptied forgets its block size."""
-        self._tier_lanes: dict[int, IntArray] = {}
+        self._tier_lanes: dict[tuple[int, Lookahead], IntArray] = {}
         self._healthy: set[Rank] = set()
         self._blending: set[Rank] = set()
         self._layered: set[Rank] = set()
@@ -67,6 +67,11 @@ class Reuse:
     @property
     def is_idle(self) -> bool:
         return not (self._groups or self._tiers or self._fleet.config.declares_reuse)
+
+    @property
+    def lookaheads(self) -> set[Lookahead]:
+        """Those of the keys that the tiers are searched with."""
+        return {lookahead for _, lookahead in self._tier_lanes}
 
     def follow_fleet(self) -> None:
         fleet = self._fleet
@@ -86,8 +91,10 @@ class Reuse:
             size = rank.endpoint.config.cache.offload_block_size or rank.block_size or self._tier_sizes.get(rank)
             self._tier_sizes[rank] = size
             # What a hybrid rank offloads is of no use without its states.
-            if size and rank not in self._hybrid and rank not in self._states:
-                lanes = self._tier_lanes.setdefault(size, np.full((len(Tier), len(fleet.ranks)), NO_LANE))
+            if size and rank.mirror is not None and rank not in self._hybrid and rank not in self._states:
+                # vLLM loads a block that ends with the prompt, counts it as cached, and computes one token again.
+                lookahead = Lookahead(rank.mirror.lookahead.tokens, reads_last=rank.endpoint.config.engine == "vllm")
+                lanes = self._tier_lanes.setdefault((size, lookahead), np.full((len(Tier), len(fleet.ranks)), NO_LANE))
                 lanes[:, rank.index] = tiers.lanes
 
     def apply(self, rank: Rank, event: GroupStored | GroupRemoved | Offloaded | Dropped) -> bool:
@@ -146,8 +153,9 @@ class Reuse:
         model = fleet.key_model(prompt.scope)
         if self._groups or self._states:
             self._resume(prompt, model, reported, matched, reuse[BRANCH])
-        for size, lanes in self._tier_lanes.items() if fleet.trusts_reports else ():
-            reuse[CPU:LAYERS] += loadable_tokens(fleet.table, list(lanes), prompt.keys(size, model), size, matched)
+        for (size, lookahead), lanes in self._tier_lanes.items() if fleet.trusts_reports else ():
+            keys = prompt.keys(size, model, lookahead)
+            reuse[CPU:LAYERS] += loadable_tokens(fleet.table, list(lanes), keys, size, matched)
         reach = matched + reuse[CPU] + reuse[DISK]
         if (layers := fleet.config.layers) is not None and (checkpoints := self._checkpoints(prompt)):
             saved = [
@@ -176,9 +184,10 @@ class Reuse:
     def _resume(self, prompt: Prompt, model: str, reported: IntArray, matched: IntArray, branch: IntArray) -> None:
         fleet = self._fleet
         for rank, groups in self._groups.items():
-            held, size = reported.item(rank.index), rank.block_size
-            if held and size and len(keys := prompt.keys(size, model)):  # a sidecar may have only its front's count
-                resume = groups.resume(keys, size, held)
+            held, rule = reported.item(rank.index), rank.mirror and rank.mirror.rule
+            # A sidecar may have only its front's count, and no keys.
+            if held and rule and len(keys := prompt.keys(rule.block_size, model, rule.lookahead)):
+                resume = groups.resume(keys, rule.block_size, held)
                 if fleet.trusts_reports and matched.item(rank.index) == held:  # or more was learned than mirrored
                     matched[rank.index], branch[rank.index] = resume
                 reported[rank.index] = resume.usable_tokens

@@ -1,7 +1,7 @@
 """Mirrors on disk, so that a restarted router still knows the blocks that no event will name again.
 
-A file holds one rank: a line of JSON, then for each block its key, alias and copies as little-endian uint64.
-It has no tokens and no salts.
+A file holds one rank: a line of JSON, then for each block its key, alias, copies and parent as little-endian uint64.
+It has no tokens and no salts. Version 1 had no parents, and no keys that look ahead.
 """
 
 import logging
@@ -15,12 +15,13 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
+from adp_router.cache.kernels import ALIAS, COPIES, KEY
 from adp_router.cache.keys import HASH_NAME
 
 _log = logging.getLogger(__name__)
 
 _FORMAT = "adp-mirror"
-_VERSION = 1
+_VERSION = 2
 _MAX_COPIES = 2**10
 
 
@@ -33,6 +34,8 @@ class State(msgspec.Struct):
     seq: Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
     digest: int
     group: int | None
+    lookahead_tokens: Annotated[int, msgspec.Meta(ge=0, lt=2**16)] = 0
+    reads_last: bool = False
 
 
 class Snapshot(NamedTuple):
@@ -72,15 +75,16 @@ def read(path: Path) -> Snapshot | None:
         with path.open("rb") as file:
             line, body = file.readline(), file.read()
         header = msgspec.json.decode(line, type=_Header)
-        if (header.format, header.version, header.hash) != (_FORMAT, _VERSION, HASH_NAME):
+        if (header.format, header.hash) != (_FORMAT, HASH_NAME) or header.version not in (1, _VERSION):
             raise ValueError("it is in a format that this release does not know")
         if xxh3_64_hexdigest(body) != header.checksum:
             raise ValueError("it is damaged")
-        blocks = np.frombuffer(body, "<u8").astype(np.uint64).reshape(-1, 3)
+        blocks = np.frombuffer(body, "<u8").astype(np.uint64)
+        blocks = blocks.reshape(-1, 3)[:, [KEY, ALIAS, COPIES, ALIAS]] if header.version == 1 else blocks.reshape(-1, 4)
     except FileNotFoundError:
         return None
     except (OSError, ValueError, msgspec.DecodeError) as error:
         _log.warning("The snapshot %s is not used: %s.", path, error)
         return None
-    blocks[:, 2].clip(max=_MAX_COPIES, out=blocks[:, 2])
+    blocks[:, COPIES].clip(max=_MAX_COPIES, out=blocks[:, COPIES])
     return Snapshot(header.state, blocks)

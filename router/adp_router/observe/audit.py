@@ -113,7 +113,8 @@ class Audit:
 
     def _expect_sighting(self, job: Job, lease: Lease, now_s: float) -> None:
         block_size = lease.rank.block_size or self._fleet.match_block_size
-        keys = job.prompt.keys(block_size, self._fleet.key_model(job.prompt.scope))
+        assert lease.rank.mirror is not None
+        keys = job.prompt.keys(block_size, self._fleet.key_model(job.prompt.scope), lease.rank.mirror.lookahead)
         if len(keys) * block_size > lease.reported_tokens and len(self._sightings_due) != self._sightings_due.maxlen:
             self._sightings_due.append((now_s + _EVENT_DELAY_S, lease.rank, keys[-1:].copy()))
 

@@ -1,7 +1,7 @@
 """The probe stream's wire format, version 1. docs/probe.md specifies it."""
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated
 
 import msgspec
@@ -9,7 +9,7 @@ import numpy as np
 
 from adp_policies import IntArray
 from adp_router.cache.kernels import Keys
-from adp_router.cache.keys import Prompt, Scope, Tokens
+from adp_router.cache.keys import Lookahead, Prompt, Scope, Tokens
 from adp_router.config.schema import MAX_RANKS
 from adp_router.fleet.reusing import REUSE_NAMES
 from adp_router.messages.table import RankTable
@@ -21,8 +21,9 @@ VERSION = 1
 MAX_FRAME_BYTES = 64 * 2**20
 MAX_QUERY_TOKENS = 2**22
 MAX_REPLY_QUERIES = 256
+MAX_LOOKAHEADS = 4
 
-HELLO, KEYS, TOKENS, REPLY, REUSE = 1, 2, 3, 4, 5
+HELLO, KEYS, TOKENS, REPLY, REUSE, KEY_SETS = 1, 2, 3, 4, 5, 6
 
 MATCHED, PENDING, FLAGS, KV_USAGE = 0, 1, 2, 7
 LOAD = slice(3, 7)
@@ -33,6 +34,7 @@ KV_USAGE_SCALE = 1_000_000
 
 _HEAD = struct.Struct("<IB")
 _QUERY = struct.Struct("<QI4x")
+_KEY_SET = struct.Struct("<IH?x")
 _REPLY = struct.Struct("<QHHH2x")
 
 
@@ -40,6 +42,7 @@ class FrameError(Exception):
     """The peer does not follow the format, so the stream has to be closed."""
 
 
+_Short = Annotated[int, msgspec.Meta(ge=0, lt=2**16)]
 PeerToken = Annotated[str, msgspec.Meta(pattern=r"^[!-~]{1,256}\Z")]
 
 
@@ -56,12 +59,15 @@ class Hello(msgspec.Struct):
     lockstep: bool = False
     """All its ranks step together."""
     table: RankTable | None = None
+    lookaheads: Annotated[tuple[tuple[_Short, bool], ...], msgspec.Meta(max_length=MAX_LOOKAHEADS)] = ()
+    """It wants keys with each of these too."""
 
 
 class _Scope(msgspec.Struct):
     model: str
     adapter: str | None = None
     cache_salt: str | None = None
+    last_token: Annotated[int, msgspec.Meta(ge=0, lt=2**32)] | None = None
 
 
 class Splitter:
@@ -117,23 +123,46 @@ def write_keys(ticket: int, block_size: int, keys: Keys) -> bytes:
     return _frame(KEYS, _QUERY.pack(ticket, block_size), keys.tobytes())
 
 
-def write_tokens(ticket: int, scope: Scope, tokens: Tokens) -> bytes:
-    return _frame(TOKENS, _QUERY.pack(ticket, len(tokens)), tokens.tobytes(), msgspec.json.encode(_Scope(*scope)))
+def write_key_sets(ticket: int, block_size: int, sets: Mapping[Lookahead, Keys]) -> bytes:
+    """The plain keys come first."""
+    parts = (_KEY_SET.pack(len(keys), *lookahead) + keys.tobytes() for lookahead, keys in sets.items())
+    return _frame(KEY_SETS, _QUERY.pack(ticket, block_size), *parts)
+
+
+def write_tokens(ticket: int, scope: Scope, tokens: Tokens, last_token: int | None = None) -> bytes:
+    rest = msgspec.json.encode(_Scope(*scope, last_token))
+    return _frame(TOKENS, _QUERY.pack(ticket, len(tokens)), tokens.tobytes(), rest)
+
+
+def _read_key_sets(payload: bytes, model: str, block_size: int) -> Prompt:
+    at, prompt = _QUERY.size, None
+    for _ in range(1 + MAX_LOOKAHEADS):
+        count, *lookahead = _KEY_SET.unpack_from(payload, at)
+        keys = np.frombuffer(payload, np.uint64, count, at + _KEY_SET.size)
+        prompt = prompt or Prompt.from_keys(model, keys, block_size)
+        prompt.add_keys(model, keys, block_size, Lookahead(*lookahead))
+        if (at := at + _KEY_SET.size + keys.nbytes) == len(payload):
+            return prompt
+    raise ValueError("it has too many sets of keys")
 
 
 def read_query(kind: int, payload: bytes, model: str) -> tuple[int, Prompt]:
     """A query's ticket and prompt. `model` is the name under which its keys are looked up."""
     try:
         ticket, number = _QUERY.unpack_from(payload)
-        if kind == KEYS:
+        if kind != TOKENS:
             if not 0 < number < 2**31:
                 raise ValueError("no block has this size")
+            if kind == KEY_SETS:
+                return ticket, _read_key_sets(payload, model, number)
             return ticket, Prompt.from_keys(model, np.frombuffer(payload, np.uint64, offset=_QUERY.size), number)
         tokens = np.frombuffer(payload, np.uint32, number, _QUERY.size)
         scope = msgspec.json.decode(payload[_QUERY.size + tokens.nbytes :], type=_Scope)
     except (struct.error, msgspec.DecodeError, ValueError, RecursionError) as error:
         raise FrameError(f"a query cannot be read: {error}") from None
-    return ticket, Prompt(Scope(scope.model, scope.adapter, scope.cache_salt), tokens, number + 1)
+    return ticket, Prompt(
+        Scope(scope.model, scope.adapter, scope.cache_salt), tokens, number + 1, None, scope.last_token
+    )
 
 
 def write_reply(first_ticket: int, answers: Sequence[bytes]) -> bytes:

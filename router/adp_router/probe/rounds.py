@@ -9,7 +9,7 @@ from numba import types
 
 from adp_policies import BoolArray, IntArray
 from adp_policies.compiled import kernel
-from adp_router.cache.keys import HASH_NAME, Prompt
+from adp_router.cache.keys import HASH_NAME, LOOKAHEAD_HASH_NAME, NO_LOOKAHEAD, Lookahead, Prompt
 from adp_router.fleet.matching import ProbeReport
 from adp_router.probe import frames, json_form
 
@@ -47,7 +47,7 @@ class Round:
         """How many answers each target still owes."""
         self.timer: asyncio.TimerHandle | None = None
         self._json: dict[int, orjson.Fragment] = {}
-        self._written: dict[tuple[int | None, str | None], bytes] = {}
+        self._written: dict[object, bytes] = {}
 
     def begin(self, row_layout: RowLayout, own: IntArray) -> None:
         self.row_layout = row_layout
@@ -57,18 +57,25 @@ class Round:
 
     def as_frames(self, hello: frames.Hello) -> bytes:
         """A prompt that is too long for a frame is asked about in part."""
-        block_size = hello.block_size if hello.hash == HASH_NAME else None
-        written = self._written.get((block_size, hello.model))
+        block_size = hello.block_size if hello.hash in (HASH_NAME, LOOKAHEAD_HASH_NAME) else None
+        written = self._written.get((block_size, hello.model, hello.lookaheads))
         if written is None:
             parts = []
             for ticket, prompt in enumerate(self.prompts, self.first_ticket):
                 known = min(prompt.known, frames.MAX_QUERY_TOKENS)
+                last_token = prompt.last_token if known == prompt.known else None
+                model = prompt.scope.model if hello.model is None else hello.model
                 if block_size is None:
-                    parts.append(frames.write_tokens(ticket, prompt.scope, prompt.tokens[:known]))
+                    parts.append(frames.write_tokens(ticket, prompt.scope, prompt.tokens[:known], last_token))
+                elif hello.lookaheads:
+                    most = (known + (last_token is not None)) // block_size
+                    wanted = NO_LOOKAHEAD, *map(Lookahead._make, hello.lookaheads)
+                    sets = {lookahead: prompt.keys(block_size, model, lookahead)[:most] for lookahead in wanted}
+                    parts.append(frames.write_key_sets(ticket, block_size, sets))
                 else:
-                    keys = prompt.keys(block_size, prompt.scope.model if hello.model is None else hello.model)
+                    keys = prompt.keys(block_size, model)
                     parts.append(frames.write_keys(ticket, block_size, keys[: known // block_size]))
-            written = self._written[block_size, hello.model] = b"".join(parts)
+            written = self._written[block_size, hello.model, hello.lookaheads] = b"".join(parts)
         return written
 
     def as_json(self, at: int) -> orjson.Fragment:
@@ -92,7 +99,8 @@ class Round:
         if known is None:
             known = np.zeros((len(reuse), len(seats)), np.int64)
         is_its = (seats[:, 0] == before) & (seats[:, 1] == own) & (seats[:, 2] < min(own, reuse.shape[1]))
-        known[:, is_its] = reuse[:, seats[is_its, 2]].clip(0, self.prompts[at].known)
+        prompt = self.prompts[at]
+        known[:, is_its] = reuse[:, seats[is_its, 2]].clip(0, prompt.known + (prompt.last_token is not None))
         self.extras[at] = known, search
 
     def take_search(self, at: int, search: "Search | None") -> None:

@@ -42,7 +42,7 @@ class ServedStream(asyncio.Protocol):
         """Answers to consecutive tickets, each run with its first ticket."""
         try:
             for kind, payload in self._splitter.feed(data):
-                if kind in (frames.KEYS, frames.TOKENS):
+                if kind in (frames.KEYS, frames.TOKENS, frames.KEY_SETS):
                     ticket, prompt = frames.read_query(kind, payload, model)
                     if not (runs and ticket - runs[-1][0] == len(runs[-1][1]) < frames.MAX_REPLY_QUERIES):
                         runs.append((ticket, []))

@@ -83,4 +83,4 @@ def _prompt(scope: Scope, tokens: Tokens, other_tokens: int, known: int | None =
     if not (count := len(tokens)):
         raise UnreadableError("an empty prompt")
     held = tokens[:-1] if count <= MAX_TOKENS else tokens[:MAX_TOKENS].copy()  # a view would keep them all
-    return Prompt(scope, held, count + other_tokens, known)
+    return Prompt(scope, held, count + other_tokens, known, int(tokens[-1]) if count <= MAX_TOKENS else None)

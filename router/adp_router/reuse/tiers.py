@@ -47,8 +47,9 @@ class LowerTiers:
         if isinstance(event, Dropped):
             self._table.remove(self.lanes[event.tier], event.aliases)
             return True
-        keys, known = self._table.keys_of(self._sources, event.aliases)
+        keys, parents, known = self._table.keys_of(self._sources, event.aliases)
         self._table.store(self.lanes[event.tier], keys[known], event.aliases[known])
+        self._table.link(self.lanes[event.tier], event.aliases[known], parents[known])
         return bool(known.all())
 
     def close(self) -> None:

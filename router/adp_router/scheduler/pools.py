@@ -12,6 +12,7 @@ from adp_router.cache.table import BlockTable
 from adp_router.config.schema import Config
 from adp_router.config.tls import EndpointTls
 from adp_router.engines.client import open_session
+from adp_router.fleet.budget import BudgetWatch
 from adp_router.messages.catalog import Catalog
 from adp_router.observe.requests import RequestTelemetry
 from adp_router.scheduler.pool import Pool, Shared
@@ -21,6 +22,7 @@ Contexts = Mapping[EndpointTls, SSLContext]
 
 _FIRST_CHECKS_S = 1.0
 _RELOAD_CHECKS_S = 3.0
+_BUDGET_INTERVAL_S = 0.25
 
 
 class Pools:
@@ -69,6 +71,7 @@ class Pools:
         for pool in self.pools:
             pool.start()
         self._first_checks = self._tasks.start(self._await_first_checks(_FIRST_CHECKS_S))
+        self._tasks.keep(self._watch_budget)
         self.telemetry.start(self._tasks, lambda: [pool.dispatcher for pool in self.pools])
 
     async def close(self) -> None:
@@ -93,6 +96,12 @@ class Pools:
                     await monitor.has_checked.wait()
         self._has_looked = True
         self._publish()
+
+    async def _watch_budget(self) -> None:
+        watch = BudgetWatch(self.table)
+        while True:
+            await asyncio.sleep(_BUDGET_INTERVAL_S)
+            watch.look([pool.fleet for pool in self.pools])
 
     async def _retire(self, pool: Pool) -> None:
         while pool.dispatcher.waiting:  # noqa: ASYNC110 - its queue refuses them within a turn or two
