@@ -1,4 +1,16 @@
+import json
+import subprocess
+
 import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _only_loopback():
+    """Engines with several ranks bind some sockets to every address."""
+    if [
+        link["ifname"] for link in json.loads(subprocess.check_output(["ip", "-json", "link", "show", "up"])) if link
+    ] != ["lo"]:
+        pytest.exit("Run these tests by scripts/check --engines, which takes them off the network.", 2)
 
 
 @pytest.fixture

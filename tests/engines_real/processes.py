@@ -80,6 +80,13 @@ class Router(Process):
         self.config.write_text(json.dumps({**listeners, "pools": [{"probe_timeout": "30s", **pool}], **top}))
         super().__init__([*COMMAND, "serve", "-c", self.config], port, self.config.with_suffix(".log"))
 
+    @classmethod
+    def from_text(cls, folder, text):
+        """Of a configuration with the default listeners."""
+        router = cls(folder, 8080, {})
+        router.config.write_text(text)
+        return router
+
     def ranks(self):
         return json.loads(fetch(f"{self.admin_url}/v1/ranks"))["ranks"]
 

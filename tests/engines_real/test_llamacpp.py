@@ -9,7 +9,7 @@ import pytest
 from tests.engines_real.processes import LAUNCHERS, TOKENIZER, Process, Router, run
 from tests.engines_real.traffic import SYSTEM, Chat, asked, connect, words
 
-pytestmark = pytest.mark.engines
+pytestmark = pytest.mark.engines(name="llamacpp")
 
 CHATS, TURNS, OPENING_WORDS = 8, 4, 200
 

@@ -26,7 +26,7 @@ from tests.engines_real.processes import (
 from tests.engines_real.traffic import BLOCK, Chat, asked, connect, exact, mixed, new_chat, summary, words
 from tests.support.paths import ROOT
 
-pytestmark = pytest.mark.engines
+pytestmark = pytest.mark.engines(name="vllm")
 
 PROMPTS = {"tokenizer": TOKENIZER, "chat_template": TEMPLATE}
 CACHE_BLOCKS = 40

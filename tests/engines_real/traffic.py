@@ -23,6 +23,7 @@ class Result(NamedTuple):
     scope: tuple
     ids: list
     """The prompt's, where the engine gives them."""
+    id: str | None
 
     @property
     def is_partial_hit(self):
@@ -77,6 +78,7 @@ class Chat:
             usage.prompt_tokens,
             (self.model, self.salt),
             getattr(parts[0], "prompt_token_ids", None),
+            raw.headers.get("x-request-id"),
         )
 
 
