@@ -39,7 +39,43 @@ def test_an_error_is_found_first_or_after_any_number_of_tokens(error, size):
 
 @pytest.mark.parametrize("size", [1, 7, 100_000])
 def test_a_models_own_text_is_no_error(size):
-    quoted = b"".join(b"data: %b\n\n" % json.dumps({"delta": f"\n{error.decode()}"}).encode() for error in ERRORS)
+    delta = {"type": "response.output_text.delta"}
+    quoted = b"".join(
+        b"data: %b\n\n" % json.dumps(delta | {"delta": f"\n{error.decode()}"}).encode() for error in ERRORS
+    )
     opening = b'event: response.created\ndata: {"error": null, "type": "response.created"}\n\n'
     observer = observed(opening + quoted * 3, size, Api.RESPONSES)
     assert (observer.has_error, observer.has_begun) == (False, True)
+
+
+def event(name=None, **data):
+    head = b"" if name is None else b"event: %b\n" % name.encode()
+    return b"%bdata: %b\n\n" % (head, json.dumps(data).encode())
+
+
+def chunk(finish_reason=None, **delta):
+    return event(choices=[{"delta": delta, "finish_reason": finish_reason}])
+
+
+ECHO = {"instructions": 'Give the delta.\nevent: response.output_text.delta\n"type":"response.x.delta"' * 200}
+ROLE = chunk(role="assistant", content="")
+
+
+@pytest.mark.parametrize("size", [1, 7, 100_000])
+@pytest.mark.parametrize(
+    ("api", "opening", "output"),
+    [
+        (Api.CHAT, b": data: keep-alive\n\n" + ROLE + event(choices=[]), chunk(content="a")),
+        (Api.CHAT, ROLE, chunk(role="assistant", reasoning_content="a")),
+        (Api.CHAT, ROLE, chunk(role="assistant", tool_calls=[{"index": 0}])),
+        (Api.CHAT, ROLE, chunk("length", role="assistant")),
+        (Api.COMPLETIONS, b": keep-alive\n\n", event(choices=[{"text": ""}])),
+        (Api.RESPONSES, event("response.created", response=ECHO), event("response.reasoning_text.delta")),
+        (Api.RESPONSES, event(tools=[{"delta": {}}]), event(type="response.function_call_arguments.delta")),
+        (Api.MESSAGES, event("message_start", model="delta-7b") + event("ping"), event("content_block_delta")),
+    ],
+    ids=range(8),
+)
+def test_the_first_token_is_the_first_event_that_carries_output(api, opening, output, size):
+    assert not observed(opening, size, api).has_begun
+    assert observed(opening + output, size, api).has_begun

@@ -11,7 +11,7 @@ from adp_router.cache.keys import Scope
 from adp_router.messages.catalog import Model
 from adp_router.messages.errors import RefusedError
 from adp_router.prompts.bodies import written
-from adp_router.request.headers import CONVERSATIONS
+from adp_router.request.headers import CONVERSATIONS, SUBAGENT
 from adp_router.request.members import split_leniently
 
 MAX_VALUES = 2_000_000
@@ -65,7 +65,8 @@ def conversation_id(fields: dict[str, Any], read: dict[bytes, bytes]) -> bytes |
     params = fields.get("conversation_params")
     if isinstance(params, dict) and (named := text_of(params, "conversation_id")):
         return named.encode()
-    return next(filter(None, map(read.get, CONVERSATIONS)), None)
+    session = next(filter(None, map(read.get, CONVERSATIONS)), None)
+    return session + b"\n" + read[SUBAGENT] if session and SUBAGENT in read else session
 
 
 def conversation_key(conversation: bytes, scope: Scope) -> int:

@@ -15,12 +15,17 @@ HOP_BY_HOP = frozenset(
 )
 REQUEST_ID = b"x-request-id"
 PIN, STRICT = b"x-data-parallel-rank", b"x-data-parallel-strict"
-CONVERSATIONS = (b"x-session-id", b"x-correlation-id", b"x-session-affinity", b"x-multi-turn-session-id")
+ENGINES_CONVERSATIONS = (b"x-session-id", b"x-correlation-id", b"x-session-affinity", b"x-multi-turn-session-id")
+"""Those that TensorRT-LLM reads too."""
+CONVERSATIONS = (*ENGINES_CONVERSATIONS, b"x-claude-code-session-id", b"thread-id", b"session-id", b"session_id")
+"""The first of these names the conversation. The last three are Codex's, whose subagents have threads of their own."""
+SUBAGENT = b"x-claude-code-agent-id"
+"""Tells a subagent's conversation from that of its session."""
 CREDENTIALS = (b"authorization", b"x-api-key")
 
 # The body goes on whole and decoded, and the reply has to come back plain for its usage to be read.
 _DROPPED = HOP_BY_HOP | {b"host", b"content-length", b"content-encoding", b"accept-encoding", b"expect", PIN, STRICT}
-_READ = frozenset({REQUEST_ID, PIN, STRICT, b"connection", *CONVERSATIONS})
+_READ = frozenset({REQUEST_ID, PIN, STRICT, b"connection", SUBAGENT, *CONVERSATIONS})
 
 
 class Headers(Struct):

@@ -6,7 +6,7 @@ from typing import Any
 from adp_router.messages.errors import RefusedError
 from adp_router.peer.headers import BARRED
 from adp_router.request.bodies import raw_fields
-from adp_router.request.headers import CONVERSATIONS, REQUEST_ID, Headers, RawHeaders
+from adp_router.request.headers import CONVERSATIONS, REQUEST_ID, SUBAGENT, Headers, RawHeaders
 from adp_router.request.members import join_members
 from adp_router.request.tenants import Tenant
 
@@ -15,6 +15,7 @@ STEERING_FIELDS = frozenset(
         *("attention_dp_rank", "data_parallel_rank", "disagg_prefill_dp_rank", "id_slot", "routed_dp_rank"),
         *("priority", "scheduling_params", "request_id", "rid", "session_params", "custom_labels"),
         *("disaggregated_params", "ec_transfer_params", "kv_transfer_params", "custom_logit_processor", "vllm_xargs"),
+        *("agent_hierarchy", "custom_params", "watermark", "watermarking"),
         *("cache_salt_id", "extra_key", "input_ids", "mm_payload", "prompt_token_ids", "prompt_token_ids_b64"),
     }
 )
@@ -24,6 +25,7 @@ PASSED_HEADERS = frozenset(
 )
 _ID_FIELDS = ("session_id", "conversation", "prompt_cache_key")
 _ADAPTER_FIELDS = ("lora", "lora_request")
+_MEDIA_NAMES = ("uuid", "content_hash")
 _UTF8_OBJECT = re.compile(rb'[ \t\r\n]*\{[ \t\r\n]*"[^\0]')
 _FIRST_ID = re.compile(rb'"id" ?: ?"([\w.:-]{1,200})"')
 _LONGEST_ID_BYTES = 512
@@ -35,7 +37,7 @@ def confine_headers(raw: RawHeaders, read: dict[bytes, bytes], tenant: Tenant) -
     lines = [b"%b: %b\r\n" % header for header in raw if header[0].lower() in PASSED_HEADERS]
     lines.append(b"content-type: application/json\r\n")
     kept = {name: read[name] for name in (REQUEST_ID, BARRED) if name in read}
-    for name in CONVERSATIONS:
+    for name in (*CONVERSATIONS, SUBAGENT):
         if read.get(name):
             kept[name] = tenant.derive("conversation", read[name].decode(errors="surrogateescape")).encode()
             lines.append(b"%b: %b\r\n" % (name, kept[name]))
@@ -103,8 +105,16 @@ def _refuse_shared_names(fields: dict[str, Any]) -> None:
         for item in fields[key] if isinstance(fields.get(key), list) else ():
             if isinstance(item, dict):
                 parts = [part for at in ("content", "output") if isinstance(item.get(at), list) for part in item[at]]
-                if any(isinstance(part, dict) and part.get("uuid") is not None for part in parts):
-                    raise cannot_salt("a uuid may name anyone's media; leave it out")
+                if name := next(filter(None, map(_name_of_media, parts)), None):
+                    raise cannot_salt(f"a {name} may name anyone's media; leave it out")
+
+
+def _name_of_media(part: object) -> str | None:
+    """The key by which a part names its media, so that the engine need not look at them."""
+    if not isinstance(part, dict):
+        return None
+    holders = (part, *(value for key, value in part.items() if key.endswith("_url") and isinstance(value, dict)))
+    return next((key for holder in holders for key in _MEDIA_NAMES if holder.get(key) is not None), None)
 
 
 class Sealer:

@@ -33,11 +33,9 @@ class ReplyObserver(UsageScanner):
         if not self._is_stream:
             self.has_begun = True
         elif not self.has_begun:
-            self._find_error(b"\n" + self.tail)
-            at = self.tail.find(self._form.first_token_mark)
-            # The mark's line has to be whole, or it might yet turn out to be an error.
-            is_whole = self.tail.find(b"\n", at) >= 0 or len(self.tail) > _OPENING_BYTES
-            self.has_begun = at >= 0 and is_whole and not self.has_error
+            lines = b"\n" + self.tail
+            self._find_error(lines)
+            self.has_begun = not self.has_error and self._form.output.search(lines) is not None
         if len(self.tail) > TAIL_BYTES:
             self.trim()
 
