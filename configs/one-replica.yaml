@@ -5,4 +5,3 @@ pools:
     endpoints:
       - name: a
         url: http://127.0.0.1:8000
-        lockstep: true   # only if its ranks step together, as with expert parallelism

@@ -31,11 +31,11 @@ groups:
         annotations:
           summary: "A tenth of the requests of pool {{ $labels.pool }} wait over 5 s for a rank. Add capacity."
       - alert: AdpPredictionsDrift
-        expr: adp_audit_drift == 1
+        expr: adp_audit_route_drift == 1
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "The cache predictions of pool {{ $labels.pool }} are wrong. The status page names the likely cause."
+          summary: "The cache predictions of pool {{ $labels.pool }} on {{ $labels.route }} are wrong. The status page says why."
       - alert: AdpPinIgnored
         expr: adp_audit_pin_ignored == 1
         for: 5m

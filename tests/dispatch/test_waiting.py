@@ -88,7 +88,7 @@ def test_a_higher_priority_goes_first_but_a_lower_one_does_not_starve():
 
 
 def queue_of(bench, max_waiting):
-    prober = SimpleNamespace(targets=[], lockstep_endpoints=set)
+    prober = SimpleNamespace(targets=[])
     return Queue(bench.dispatcher, prober, max_waiting, 120.0, lambda: bench.now_s)
 
 

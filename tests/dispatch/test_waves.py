@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from adp_router.fleet.lockstep import Basis
 from adp_router.fleet.matching import ProbeReport
 from adp_router.fleet.ranks import REQUESTS
 from tests.support.dispatching import Bench
@@ -92,7 +93,9 @@ def test_a_held_request_that_is_cancelled_leaves_nothing_behind():
 def test_a_front_prefers_the_lockstep_sidecar_that_is_prefilling_anyway(replica):
     sidecar = {"ranks": 4, "engine": "adp-router"}
     bench = busy(sidecar, sidecar)
-    bench.dispatcher.announce_lockstep(set(bench.fleet.endpoints))
+    for endpoint in bench.fleet.endpoints:
+        endpoint.lockstep_signs[Basis.SIDECAR] = True
+    bench.fleet.refresh()
     endpoint = bench.fleet.endpoints[replica]
     bench.send(30_000, pin=endpoint.ranks[0])
     assert {bench.send(8000).lease.rank for _ in range(3)} == set(endpoint.ranks[1:])

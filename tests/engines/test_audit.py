@@ -62,9 +62,8 @@ async def test_a_wrong_template_is_named_once_and_chats_still_find_their_rank(
         for number in range(30):
             chat = {"model": "emulated", "messages": [{"role": "user", "content": f"{number} and so on, " * 30}]}
             first, *repeats = [await router.post(chat | {"max_tokens": 1}) for _ in range(3)]
-            assert number < 20 or {reply.rank for reply in repeats} == {first.rank}
+            assert {reply.rank for reply in repeats} == {first.rank}
         assert await router.metric("adp_audit_drift") == 1
-        assert await router.metric("adp_prediction_error_tokens_total", rank=first.rank) > 0
     (warning,) = drift_warnings(caplog)
     assert "tokenizer and chat template" in warning
 
@@ -75,6 +74,7 @@ async def test_a_wrong_block_size_is_named_and_trust_returns_when_it_is_put_righ
         await repeat_prompts(router, 30)
         assert await router.metric("adp_audit_drift") == 1
         assert await router.metric("adp_predictions_total", outcome="over") >= 16
+        assert await router.metric("adp_prediction_error_tokens_total") >= 16 * 48
         size = 16
         replies = await repeat_prompts(router, 30)
         assert await router.metric("adp_audit_drift") == 0

@@ -40,7 +40,7 @@ def vllm_metrics(waiting):
 async def test_recorded_vllm_tells_of_itself():
     async with engine_with("vllm", VLLM) as vllm:
         sources = (EventSource("tcp://127.0.0.1:18110", "tcp://127.0.0.1:18120", bind=True),)
-        assert await vllm.discover() == Facts(2, 32, 5824, sources, pins_responses=False, version="0.32.0")
+        assert await vllm.discover() == Facts(2, 32, 5824, sources, version="0.32.0")
         assert await vllm.adapters() == {"adapter-a": "smol"}
         assert await vllm.loads() == {0: Load(0), 1: Load(0)}
         assert len(await vllm.tokenize(Api.CHAT, CHAT)) == 31

@@ -67,10 +67,9 @@ class ExplanationRoutes:
         if not pool.fleet.ranks:
             raise RefusedError(503, "no_healthy_rank", "The pool has no ranks.")
         verdict, report = pool.dispatcher.explain(job, job.arrived_s), pool.dispatcher.report_for(job)
-        probe = (None, None, None) if report is None else (report.unanswered, job.shortlist, 0.0)
-        attempt = Attempt(
-            verdict, reason_for(verdict, job), read_inputs(pool.fleet, pool.feeds), time.monotonic(), *probe
-        )
+        unanswered, shortlist, age_s = (None, None, None) if report is None else (report.unanswered, job.shortlist, 0.0)
+        why, inputs = reason_for(verdict, job), read_inputs(pool.fleet, pool.feeds)
+        attempt = Attempt(verdict, why, inputs, time.monotonic(), unanswered, shortlist, age_s, job.trust)
         decision = Decision(None, wanted.pool, wanted.tenant, time.time(), [attempt], prompt_tokens=job.prompt.length)
         if verdict.rank is not None:
             decision.matched_tokens = int(verdict.request.matched_tokens[verdict.rank])

@@ -5,8 +5,8 @@ from typing import Any
 
 from adp_router.admin.status import describe_rank, memory_parts
 from adp_router.fleet.ranks import Rank
-from adp_router.observe.audit import ADVICE
 from adp_router.observe.decisions import MAX_DECISIONS, Decision
+from adp_router.observe.drift import ADVICE
 from adp_router.scheduler.pool import Pool
 from adp_router.scheduler.scheduler import Scheduler
 
@@ -20,6 +20,7 @@ def overview(scheduler: Scheduler) -> dict[str, Any]:
     warnings = [
         text for pool, shown in zip(scheduler.pools, pools, strict=True) for text in _warnings(pool, shown["ranks"])
     ]
+    warnings += scheduler.telemetry.fallbacks.warnings()
     if (
         scheduler.table.evicted_blocks
         and scheduler.table.used_bytes > _NEARLY_FULL * scheduler.config.limits.mirror_memory
@@ -45,11 +46,7 @@ def _shown(recent: list[Decision]) -> list[Decision]:
 
 def _describe_pool(pool: Pool) -> dict[str, Any]:
     fleet = pool.fleet
-    ranks = [
-        describe_rank(pool, rank)
-        | {"lockstep": bool(rank.endpoint.config.lockstep), "cache_fill": _cache_fill(pool, rank)}
-        for rank in fleet.ranks
-    ]
+    ranks = [describe_rank(pool, rank) | {"cache_fill": _cache_fill(pool, rank)} for rank in fleet.ranks]
     return {"name": fleet.name, "preset": fleet.config.policy.preset, "ranks": ranks}
 
 
@@ -67,9 +64,7 @@ def _warnings(pool: Pool, ranks: list[dict[str, Any]]) -> Iterator[str]:
     name, audit = pool.fleet.name, pool.audit
     if not ranks:
         yield f"Pool {name} has no ranks: discovery finds nothing that is ready, or fails. The router's log says which."
-    if audit.drift_cause is not None:
-        cause = ADVICE[audit.drift_cause]
-        yield f"The predictions of pool {name} drift, so it routes by what it has learned. Most likely {cause}."
+    yield from filter(None, (drift.warning for drift in audit.of_route.values()))
     if audit.pin_is_ignored:
         yield f"In pool {name}, blocks turn up on other ranks than chosen: {ADVICE['pin']}."
     unheard = [rank for rank in ranks if rank["healthy"] and rank["source"] == "events" and not rank["connected"]]

@@ -15,7 +15,6 @@ _LARGEST = 2**31 - 1
 
 
 def hello(fleet: Fleet, table: RankTable, peer_token: str | None) -> frames.Hello:
-    is_one_replica = len({endpoint.replica for endpoint in fleet.endpoints}) == 1
     needs_tokens = fleet.common_block_size < MIN_MATCH_BLOCK_SIZE or fleet.config.needs_tokens
     ahead = lookaheads(fleet)
     needs_tokens |= len(ahead) > frames.MAX_LOOKAHEADS
@@ -28,7 +27,7 @@ def hello(fleet: Fleet, table: RankTable, peer_token: str | None) -> frames.Hell
         model=fleet.fixed_model,
         adapters=fleet.adapters,
         peer_token=peer_token,
-        lockstep=is_one_replica and any(endpoint.config.lockstep for endpoint in fleet.endpoints),
+        lockstep=[found.holds for found in fleet.lockstep.values()] == [True],
         table=table,
     )
 

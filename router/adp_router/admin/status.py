@@ -7,6 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from adp_router.fleet.ranks import LOAD_NAMES, Rank
+from adp_router.prompts.apis import Api
 from adp_router.reuse.stores import Stores
 from adp_router.scheduler.pool import Pool
 from adp_router.scheduler.scheduler import Scheduler
@@ -30,10 +31,13 @@ def describe_ranks(scheduler: Scheduler) -> list[dict[str, Any]]:
 def describe_rank(pool: Pool, rank: Rank) -> dict[str, Any]:
     fleet, mirror, feed = pool.fleet, rank.mirror, pool.feeds.of_rank.get(rank)
     target = next((target for target in pool.prober.targets if rank.endpoint in target.endpoints), None)
+    lockstep = fleet.lockstep[rank.endpoint.replica]
     return {
         "id": rank.id,
         "pool": fleet.name,
         "replica": rank.endpoint.replica,
+        "lockstep": lockstep.holds,
+        "lockstep_source": lockstep.basis,
         "healthy": bool(fleet.available[rank.index]),
         "state": "up" if fleet.available[rank.index] else rank.health.state,
         "substate": rank.health.state,
@@ -79,13 +83,19 @@ class Gauges(Collector):
                 gauge.add_metric([rank["pool"], rank["id"]], rank[name])
             yield gauge
         waiting = GaugeMetricFamily("adp_waiting_requests", "Requests that wait in the router.", labels=["pool"])
-        drift = GaugeMetricFamily("adp_audit_drift", "1 while wrong predictions are set aside.", labels=["pool"])
+        drift = GaugeMetricFamily(
+            "adp_audit_drift", "1 while wrong predictions for chat or completions are set aside.", labels=["pool"]
+        )
+        by_route = GaugeMetricFamily("adp_audit_route_drift", "The same for each API.", labels=["pool", "route"])
         pin = GaugeMetricFamily("adp_audit_pin_ignored", "1 while blocks turn up on other ranks.", labels=["pool"])
         for pool in self._scheduler.pools:
             waiting.add_metric([pool.fleet.name], len(pool.dispatcher.waiting))
-            drift.add_metric([pool.fleet.name], pool.audit.drift_cause is not None)
+            drifts = {route: one.cause is not None for route, one in pool.audit.of_route.items()}
+            drift.add_metric([pool.fleet.name], drifts[Api.CHAT.value] or drifts[Api.COMPLETIONS.value])
+            for route, is_drifting in drifts.items():
+                by_route.add_metric([pool.fleet.name, route], is_drifting)
             pin.add_metric([pool.fleet.name], pool.audit.pin_is_ignored)
-        yield from (waiting, drift, pin)
+        yield from (waiting, drift, by_route, pin)
         for name, part in memory_parts(self._scheduler).items():
             yield GaugeMetricFamily(f"adp_{name}_bytes", f"Memory that {part.holds} take.", part.used_bytes)
             yield GaugeMetricFamily(f"adp_{name}_budget_bytes", f"The most that {part.holds} may take.", part.max_bytes)

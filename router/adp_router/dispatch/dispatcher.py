@@ -1,7 +1,7 @@
 """Waiting, placing and leases for one pool. The live router and the simulator both drive this class."""
 
 import logging
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import count, islice
 from math import inf
 from random import Random
@@ -23,7 +23,7 @@ from adp_router.dispatch.waiting import Waiting
 from adp_router.fleet import preferences
 from adp_router.fleet.fleet import Fleet
 from adp_router.fleet.matching import Match, ProbeReport, match
-from adp_router.fleet.ranks import GONE, QUEUED, REQUESTS, Endpoint
+from adp_router.fleet.ranks import GONE, QUEUED, REQUESTS, Rank
 from adp_router.fleet.reusing import BRANCH
 from adp_router.fleet.shortlist import Shortlist
 from adp_router.messages.results import Usage
@@ -50,7 +50,6 @@ class Dispatcher:
         self._policy = Policy(fleet.config.policy)
         self._by_load = _by_load(fleet.config.policy)
         self._policy_has_failed = False
-        self._announced: Collection[Endpoint] = ()
         self._rng = rng
         self._numbers = count()
         self._layout = 0
@@ -130,7 +129,7 @@ class Dispatcher:
         unanswered, matches, requests = None, [], []
         for job in jobs:
             job.report = report = self.report_for(job)
-            matches.append(found := match(self.fleet, job.prompt, report))
+            matches.append(found := match(self.fleet, job.prompt, report, job.trust))
             requests.append(self._assess(job, found, is_first=job.popularity is None))
             unanswered = unanswered if report is None or report.unanswered is None else report.unanswered
         try:
@@ -158,7 +157,7 @@ class Dispatcher:
     def explain(self, job: Job, now_s: float) -> Verdict:
         """Where the job would go now. It need not be enqueued, and nothing changes."""
         report = self.report_for(job)
-        request = self._assess(job, match(self.fleet, job.prompt, report), is_first=False)
+        request = self._assess(job, match(self.fleet, job.prompt, report, job.trust), is_first=False)
         unanswered = None if report is None else report.unanswered
         try:
             return self._policy.preview(request, self._ranks(unanswered), now_s, self._rng)
@@ -169,11 +168,10 @@ class Dispatcher:
         """What the probes said, unless ranks have come or gone since."""
         return job.report if job.report is not None and job.report.layout == self._layout else None
 
-    def surely_matched(self, job: Job) -> int:
-        """What a leased job will find cached on whichever rank its endpoint picks."""
-        assert job.lease is not None
-        matched = match(self.fleet, job.prompt, self.report_for(job)).matched
-        return min(int(matched[rank.index]) for rank in job.lease.rank.endpoint.ranks)
+    def surely_matched(self, job: Job, ranks: Sequence[Rank]) -> int:
+        """What a job will find cached on whichever of these ranks it runs."""
+        matched = match(self.fleet, job.prompt, self.report_for(job), job.trust).matched
+        return min(matched.item(rank.index) for rank in ranks)
 
     def first_token(self, job: Job, now_s: float) -> None:
         """The rank has prefilled the prompt."""
@@ -185,6 +183,7 @@ class Dispatcher:
             self._leave_queue(job, served=False)
         else:
             self._leases.close(job, usage, now_s)
+            self._forecast.publish_verdict(job.lease.rank)
 
     def load_apart_from(self, front: str | None) -> IntArray:
         """Each rank's load without what `front` sent, and with what other fronts' jobs wait here to add."""
@@ -196,12 +195,6 @@ class Dispatcher:
                 uncached = max(job.prompt.length - int(job.report.matched.max()), 1)
                 load[job.pin.index] += 1, uncached, uncached, job.prompt.length
         return load
-
-    def announce_lockstep(self, endpoints: Collection[Endpoint]) -> None:
-        """These are lockstep by their own account, whatever the configuration says."""
-        if endpoints != self._announced:
-            self._announced = endpoints
-            self._follow_fleet()
 
     def _room(self, now_s: float) -> int:
         """How many may leave."""
@@ -353,7 +346,7 @@ class Dispatcher:
             self._shortlist = Shortlist(fleet)
             self._forecast.lay_out()
             self._leases.charge_again()
-        self._forecast.group(self._announced)
+        self._forecast.group()
         if is_new_layout or spec != earlier.spec or groups != (self.latency.groups, self.latency.timed_groups):
             self._leases.track_sharing(wanted="resident_tokens" in spec.costs)
             for job in list(self._holds):

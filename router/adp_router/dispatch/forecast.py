@@ -1,15 +1,15 @@
 """Keeps a pool's `LatencyModel` true: which ranks step together, their prefill ahead, and how fast they are."""
 
-from collections.abc import Collection
-
 import numpy as np
 
-from adp_policies.kernels import INDEPENDENT, OUTPUT_TOKENS
+from adp_policies.kernels import CONTEXT_S, INDEPENDENT, OUTPUT_TOKENS, REQUEST_S, STEP_S
 from adp_policies.latency import LatencyModel
 from adp_router.dispatch import speeds
 from adp_router.dispatch.jobs import Job, Lease
+from adp_router.dispatch.stalls import StallWatch
 from adp_router.fleet.fleet import Fleet
-from adp_router.fleet.ranks import CONTEXT, QUEUED, REQUESTS, Endpoint, Rank
+from adp_router.fleet.lockstep import Basis
+from adp_router.fleet.ranks import CONTEXT, QUEUED, REQUESTS, Rank
 from adp_router.messages.results import Usage
 
 _MEAN_OVER = 128
@@ -42,6 +42,7 @@ class Forecast:
         self._ranks: list[Rank] = []
         self._stalls_of: dict[Rank, _Stalls] = {}
         self._stalls: list[_Stalls] = []
+        self._watches: dict[Rank, StallWatch] = {}
         self._arrivals = self._replies = 0
         self._arrived_s = self._gap_s = 0.0
         self._waits, self._waited_share = 0, 0.0
@@ -63,13 +64,13 @@ class Forecast:
                 latency.table[:, rank.index], errors[:, rank.index] = earlier.table[:, was], self._speeds.errors[:, was]
         self._ranks, self._speeds.errors = list(ranks), errors
 
-    def group(self, announced: Collection[Endpoint]) -> None:
-        """`announced` are the endpoints whose probe has said that they are lockstep."""
-        ranks = self._ranks
+    def group(self) -> None:
+        ranks, lockstep = self._ranks, self._fleet.lockstep
         first: dict[str, int] = {}
         for rank in ranks:
-            if rank.endpoint.config.lockstep or rank.endpoint in announced:
+            if lockstep[rank.endpoint.replica].holds:
                 first.setdefault(rank.endpoint.replica, rank.index)
+        self._watch_open_replicas()
         groups = [first.get(rank.endpoint.replica, INDEPENDENT) for rank in ranks]
         timed = (group for group in first.values() if not ranks[group].endpoint.is_sidecar)
         self.latency.set_groups(groups, tuple(timed))
@@ -88,7 +89,7 @@ class Forecast:
         latency.usual_work_s += (work_s - latency.usual_work_s) / min(self._arrivals, _MEAN_OVER)
         self._speeds.forget_a_little(latency.table)
 
-    def start_prefill(self, lease: Lease) -> float:
+    def start_prefill(self, job: Job, lease: Lease) -> float:
         """Call this before the lease is charged. Gives the time at which its prefill should end."""
         index, now_s, fleet = lease.rank.index, lease.placed_s, self._fleet
         stalls = self._stalls[index]
@@ -97,15 +98,53 @@ class Forecast:
         lease.runs_alone = is_first and (self.latency.groups[index] == INDEPENDENT or stalls.until_s <= now_s)
         lease.ahead_s = until_s - lease.work_s - now_s
         stalls.extend(until_s, now_s)
+        if (watch := self._watches.get(lease.rank)) is not None:
+            watch.placed(lease, None if job.streams else until_s)
         return until_s
 
     def end_prefill(self, lease: Lease, now_s: float) -> None:
         index = lease.rank.index
         self.latency.end_prefill(index, lease.work_s, lease.uncached_tokens, now_s)
         lease.prefilled_s, lease.stalls_s = now_s, self._stalls[index].read(now_s)
+        if lease.saw_first_token and (watch := self._watches.get(lease.rank)) is not None:
+            watch.prefilled(lease, now_s)
 
-    def learn(self, job: Job, lease: Lease, usage: Usage, now_s: float) -> None:
-        """From a request that was served to its end."""
+    def end_request(self, job: Job, lease: Lease, usage: Usage | None, now_s: float) -> None:
+        """Call this before the lease is released. `usage` is None unless the request was served to its end."""
+        if not job.is_pinned:
+            usage = None
+        if (watch := self._watches.get(lease.rank)) is not None:
+            is_telling = usage is not None and not lease.was_paused and lease.saw_first_token == job.streams
+            watch.ended(lease, self._weighed_steps(lease, usage) if usage and is_telling else 0.0, now_s)
+        if usage is not None:
+            self._learn(job, lease, usage, now_s)
+
+    def publish_verdict(self, rank: Rank) -> None:
+        """Let the fleet know what traffic has shown of the rank's replica."""
+        watch = self._watches.get(rank)
+        if watch and watch.verdict is not None and watch.verdict != rank.endpoint.lockstep_signs.get(Basis.TRAFFIC):
+            for sibling in watch.ranks:
+                sibling.endpoint.lockstep_signs[Basis.TRAFFIC] = watch.verdict
+            self._fleet.refresh()
+
+    def _watch_open_replicas(self) -> None:
+        fleet, earlier, self._watches = self._fleet, self._watches, {}
+        for replica, endpoints in fleet.replicas.items():
+            ranks = [rank for endpoint in endpoints for rank in endpoint.ranks]
+            # A sidecar may have several replicas behind it, and sees their traffic better itself.
+            if ranks and fleet.lockstep[replica].is_open and not any(one.is_sidecar for one in endpoints):
+                watch = earlier.get(ranks[0])
+                self._watches |= dict.fromkeys(ranks, watch if watch and watch.ranks == ranks else StallWatch(ranks))
+
+    def _weighed_steps(self, lease: Lease, usage: Usage) -> float:
+        """A step counts for more on a busy rank, or a burst would look like a stall."""
+        index, constants = lease.rank.index, self.latency.constants
+        load = (self._fleet.own[index] + self._fleet.foreign[index]).tolist()
+        extra_s: float = constants.item(REQUEST_S) * load[REQUESTS] + constants.item(CONTEXT_S) * load[CONTEXT]
+        steps = max((usage.output_tokens or usage.events or 0) - 1, 0)
+        return steps * (1 + extra_s / float(constants[STEP_S]))
+
+    def _learn(self, job: Job, lease: Lease, usage: Usage, now_s: float) -> None:
         index, constants, length = lease.rank.index, self.latency.constants, job.prompt.length
         if lease.ahead_s > _TELLING_WAIT_S:
             waited_s = (lease.prefilled_s if lease.saw_first_token else now_s) - lease.placed_s - lease.work_s

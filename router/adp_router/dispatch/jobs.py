@@ -9,7 +9,7 @@ from adp_policies.verdicts import Verdict
 from adp_router.cache.kernels import Keys
 from adp_router.cache.keys import Prompt
 from adp_router.fleet.learning import Stamps
-from adp_router.fleet.matching import ProbeReport
+from adp_router.fleet.matching import ProbeReport, Trust
 from adp_router.fleet.ranks import Rank
 from adp_router.reuse.hybrid import Resume
 
@@ -62,6 +62,8 @@ class Job:
     streams: bool = True
     """If not, its first token is never seen, and the end of its prefill is estimated."""
     max_output_tokens: int | None = None
+    route: str = ""
+    trust: Trust = Trust.REPORTS
     is_forwarded: bool = False
     """Its route may be answered without the model, so its reply tells nothing of the rank's health."""
     priority: int = 0
@@ -81,7 +83,7 @@ class Job:
     max_hold_s: float | None = None
     """What that router left of its `max_hold`."""
     is_pinned: bool = True
-    """False where the engine may run it on another rank of the endpoint, so that it teaches nothing."""
+    """False where the engine may run it on another rank of the server, so that it tells nothing of the rank."""
     report: ProbeReport | None = None
     probed_s: float = 0.0
     ticket: int = 0

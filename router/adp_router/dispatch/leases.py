@@ -14,7 +14,7 @@ from adp_router.dispatch.jobs import Job, Lease
 from adp_router.dispatch.sharing import Sharing
 from adp_router.fleet import learning
 from adp_router.fleet.fleet import Fleet
-from adp_router.fleet.matching import Match, match
+from adp_router.fleet.matching import Match, Trust, match
 from adp_router.fleet.ranks import GONE, QUEUED
 from adp_router.messages.results import Usage
 
@@ -53,7 +53,7 @@ class Leases:
         lease.rank.placed_s = now_s
         if found.reuse is not None:
             claim(fleet, job, lease, found.reuse)
-        until_s = self._forecast.start_prefill(lease)
+        until_s = self._forecast.start_prefill(job, lease)
         if not job.streams:
             self._estimates[job] = until_s
             self.next_estimate_s = min(self.next_estimate_s, until_s)
@@ -97,8 +97,7 @@ class Leases:
             self._fleet.table.unpin(lease.rank.learned_lane, lease.pinned_keys)
         if usage is not None:
             self._learn_at_end(job, lease, usage)
-            if job.is_pinned:
-                self._forecast.learn(job, lease, usage, now_s)
+        self._forecast.end_request(job, lease, usage, now_s)
         if self.sharing is not None:
             self.sharing.remove(job, lease.rank.index)
         self._charge(job, lease, (-1, -lease.uncached_tokens, 0, -job.prompt.length))
@@ -144,8 +143,9 @@ class Leases:
             self._fleet.table.remove(lease.rank.pending_lane, lease.pending_keys)
 
     def _learn_prompt(self, job: Job, lease: Lease) -> None:
-        unreported = lease.rank.source == "learned" or lease.unanswered or not self._fleet.trusts_reports
-        if job.is_pinned and (unreported or job.prompt.has_stand_ins):
+        unreported = lease.rank.source == "learned" or lease.unanswered or job.trust is Trust.LEARNED
+        # Where the pin is ignored, this at least brings the next turn to the same server.
+        if unreported or job.prompt.has_stand_ins:
             lease.stamps = learning.learn(self._fleet, lease.rank, job.prompt)
             lease.pinned_keys = learning.pin(self._fleet, lease.rank, job.prompt)
         if lease.resume is not None:
@@ -158,7 +158,9 @@ class Leases:
             mirrored = int(match(fleet, prompt, None).reported[rank.index])
             if mirrored + (rank.block_size or fleet.match_block_size) < prompt.length:
                 lease.stamps = learning.learn(fleet, rank, prompt)
-        if (lease.stamps is None and lease.resume is None) or usage.cached_tokens is None:
+        if lease.stamps is None and prompt.exact and usage.prompt_tokens not in (None, prompt.length):
+            learning.learn(fleet, rank, prompt)  # the engine made other tokens of it, so no report will match ours
+        if (lease.stamps is None and lease.resume is None) or usage.cached_tokens is None or not job.is_pinned:
             return
         scale = prompt.length / usage.prompt_tokens if usage.prompt_tokens else 1  # stand-ins count differently
         cached = round(usage.cached_tokens * scale)

@@ -22,7 +22,6 @@ class Facts(NamedTuple):
     capacity_tokens: int | None = None
     event_sources: Sequence[EventSource] = ()
     """One for each rank."""
-    pins_responses: bool | None = None
     version: str | None = None
 
 
@@ -38,6 +37,7 @@ class Load(NamedTuple):
 class _Model(msgspec.Struct):
     id: str
     parent: str | None = None
+    root: object = None
 
 
 class _Models(msgspec.Struct):
@@ -62,6 +62,16 @@ class Engine:
 
     async def discover(self) -> Facts:
         return Facts()
+
+    async def is_lockstep(self) -> bool | None:
+        """Whether its ranks step together. None if it does not tell."""
+        return None
+
+    async def model_source(self) -> str | None:
+        """The folder or the name on the hub that its weights came from."""
+        models = shaped(await self.client.get_json("/v1/models"), _Models).data
+        root = next((model.root for model in models if model.parent in (None, "", model.id)), None)
+        return root if isinstance(root, str) else None
 
     async def adapters(self, peer_token: str | None = None) -> dict[str, str]:
         """Each adapter's name, with its base model's."""

@@ -2,7 +2,8 @@
 
 import errno
 import json
-from collections.abc import Collection
+from collections.abc import AsyncIterator, Collection
+from contextlib import asynccontextmanager
 from ssl import SSLContext
 from typing import Any
 
@@ -12,8 +13,10 @@ import orjson
 from adp_router.telemetry.shortage import is_shortage
 
 PEER_TOKEN_HEADER = "x-adp-peer-token"
+JSON = {"content-type": "application/json"}
 
 _MAX_REPLY_BYTES = 64 * 2**20
+_MAX_ERROR_BYTES = 64 * 1024
 _NO_ANSWER = (errno.EHOSTUNREACH, errno.ENETUNREACH, errno.EHOSTDOWN, errno.ETIMEDOUT)
 
 
@@ -71,7 +74,7 @@ class Client:
         return self._parse(route, await self.get(route, headers))
 
     async def post(self, route: str, data: bytes | None = None, headers: dict[str, str] | None = None) -> bytes:
-        return await self._call("POST", route, data, {"content-type": "application/json", **(headers or {})})
+        return await self._call("POST", route, data, JSON | (headers or {}))
 
     async def post_json(self, route: str, body: object = None, headers: dict[str, str] | None = None) -> Any:
         data = None if body is None else orjson.dumps(body)
@@ -81,6 +84,15 @@ class Client:
         """As `post_json`, for what a client wrote. orjson would refuse half a surrogate pair, and make NaN null."""
         return self._parse(route, await self.post(route, json.dumps(body, separators=(",", ":")).encode()))
 
+    async def get_if_offered(self, route: str) -> Any:
+        """As `get_json`, but None where the endpoint answers with anything else."""
+        try:
+            return await self.get_json(route)
+        except CallError as error:
+            if error.status is None:
+                raise
+            return None
+
     def _parse(self, route: str, reply: bytes) -> Any:
         try:
             return orjson.loads(reply)
@@ -88,6 +100,19 @@ class Client:
             raise CallError(f"{self.url}{route} did not answer with JSON", 200) from None
 
     async def _call(self, method: str, route: str, data: bytes | None, headers: dict[str, str]) -> bytes:
+        reply = bytearray()
+        async with self.open(method, route, data, headers) as response:
+            async for piece in response.content.iter_any():
+                reply += piece
+                if len(reply) > _MAX_REPLY_BYTES:
+                    raise CallError(f"{self.url}{route} sent too long a reply", response.status)
+        return bytes(reply)
+
+    @asynccontextmanager
+    async def open(
+        self, method: str, route: str, data: bytes | None, headers: dict[str, str]
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """A reply of status 200, to be read as it comes."""
         url = self.url + route
         try:
             async with self._session.request(
@@ -99,11 +124,11 @@ class Client:
                 allow_redirects=False,
                 ssl=self.ssl or True,
             ) as response:
-                reply = bytearray()
-                async for piece in response.content.iter_any():
-                    reply += piece
-                    if len(reply) > _MAX_REPLY_BYTES:
-                        raise CallError(f"{url} sent too long a reply", response.status)
+                if response.status != 200:
+                    await response.content.read(_MAX_ERROR_BYTES)  # a connection is kept only after a whole reply
+                    names = frozenset(map(str.lower, response.headers))
+                    raise CallError(f"{url} answered {response.status}", response.status, names)
+                yield response
         except TimeoutError:
             raise SilenceError(f"{url} did not answer in time") from None
         except aiohttp.ClientError as error:
@@ -111,7 +136,3 @@ class Client:
                 raise ShortageError(f"{url} cannot be called ({error})") from None
             kind = SilenceError if isinstance(error, OSError) and error.errno in _NO_ANSWER else CallError
             raise kind(f"{url} cannot be reached ({error})") from None
-        if response.status != 200:
-            names = frozenset(map(str.lower, response.headers))
-            raise CallError(f"{url} answered {response.status}", response.status, names)
-        return bytes(reply)

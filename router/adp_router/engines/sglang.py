@@ -52,6 +52,17 @@ class Sglang(Engine):
             version=version,
         )
 
+    async def is_lockstep(self) -> bool | None:
+        """Without DP attention its ranks are replicas, whatever the model."""
+        match await self.client.get_if_offered("/server_info"):
+            case {"attn_dp_size": int(ranks)} if ranks > 1:
+                return True
+            case {"enable_dp_attention": bool(is_on)}:
+                return is_on
+            case {"attn_dp_size": int() | None}:
+                return False
+        return None
+
     async def loads(self) -> dict[int, Load]:
         if self._has_loads_route:
             try:

@@ -13,8 +13,6 @@ from adp_router.engines.prometheus import by_rank, samples
 from adp_router.engines.shapes import shaped
 from adp_router.engines.tokenizing import VllmTokenizing
 
-_FIRST_TO_PIN_RESPONSES = (0, 35)
-
 
 class _Version(msgspec.Struct):
     version: str
@@ -54,10 +52,17 @@ class Vllm(Engine):
             facts = facts._replace(ranks=facts.ranks or announced.ranks, event_sources=announced.sources)
         with suppress(CallError):
             version = shaped(await self.client.get_json("/version"), _Version).version
-            if any(release := release_of(version)):
-                facts = facts._replace(pins_responses=release >= _FIRST_TO_PIN_RESPONSES, version=version[:64])
+            if any(release_of(version)):
+                facts = facts._replace(version=version[:64])
         self._tokenizing.follow(facts.version)
         return facts
+
+    async def is_lockstep(self) -> bool | None:
+        """Only a development route tells. The ranks of a dense model are engines of their own."""
+        match await self.client.get_if_offered("/server_info?config_format=json"):
+            case {"vllm_config": {"parallel_config": {"is_moe_model": bool(has_experts), **rest}}}:
+                return has_experts and rest.get("data_parallel_size") != 1
+        return None
 
     async def loads(self) -> dict[int, Load]:
         page = await self.client.get("/metrics")

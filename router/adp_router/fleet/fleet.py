@@ -12,6 +12,7 @@ from adp_router.cache.mirror import MatchRule, Mirror
 from adp_router.cache.table import NO_LANE, BlockTable
 from adp_router.config.schema import MAX_RANKS, EndpointConfig, PoolConfig
 from adp_router.fleet.health import STALLED, Event, Health, Outage, State
+from adp_router.fleet.lockstep import conclude
 from adp_router.fleet.ranks import GONE, LOAD_NAMES, MIN_MATCH_BLOCK_SIZE, Endpoint, Rank, Server
 from adp_router.fleet.reusing import Reuse
 from adp_router.reuse.stores import Stores
@@ -35,8 +36,6 @@ class Fleet:
         """The router puts its own here."""
         self.reuse: Reuse | None = None
         self.endpoints = [self.new_endpoint(entry) for entry in config.endpoints if entry.discover is None]
-        self.trusts_reports = True
-        """False while the audit finds mirrors and probes wrong."""
         self.watchers: list[Callable[[], None]] = []
         """Called after each refresh."""
         self.ranks: list[Rank] = []
@@ -109,6 +108,16 @@ class Fleet:
 
     def refresh(self) -> None:
         self.servers = {rank.server: rank.endpoint for rank in self.ranks}
+        self.replicas: dict[str, list[Endpoint]] = {}
+        for endpoint in self.endpoints:
+            self.replicas.setdefault(endpoint.replica, []).append(endpoint)
+        self.lockstep = {
+            replica: conclude(
+                ((one.config.lockstep, one.lockstep_signs) for one in endpoints),
+                sum(len(one.ranks) for one in endpoints),
+            )
+            for replica, endpoints in self.replicas.items()
+        }
         self.common_block_size = gcd(*(rank.block_size or MIN_MATCH_BLOCK_SIZE for rank in self.ranks))
         self.match_block_size = max(self.common_block_size, MIN_MATCH_BLOCK_SIZE)
         self.mirror_lanes: dict[MatchRule, IntArray] = {}
@@ -117,7 +126,7 @@ class Fleet:
                 lanes = self.mirror_lanes.setdefault(rule, np.full(len(self.ranks), NO_LANE))
                 lanes[rank.index] = rank.mirror.lane
             self.limit_learned(rank)
-        guessed = [rank.is_guessed or not self.trusts_reports for rank in self.ranks]
+        guessed = [rank.is_guessed for rank in self.ranks]
         self.guessed_lanes: IntArray | None = np.where(guessed, self.learned_lanes, NO_LANE) if any(guessed) else None
         has_mirrors = any(rank.mirror is not None for rank in self.ranks)
         self.fixed_model = self.config.model or ("" if has_mirrors else None)

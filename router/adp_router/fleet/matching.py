@@ -1,5 +1,6 @@
 """How much of a prompt each rank holds: probes, mirrors, what was learned and what is pending, put together."""
 
+import enum
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -11,6 +12,14 @@ from adp_router.fleet.fleet import Fleet
 
 if TYPE_CHECKING:
     from adp_router.reuse.chunks import Search
+
+
+class Trust(enum.Enum):
+    """What a prompt is matched against, on ranks that have a mirror or a probe."""
+
+    REPORTS = enum.auto()
+    BOTH = enum.auto()
+    LEARNED = enum.auto()
 
 
 class ProbeReport(NamedTuple):
@@ -29,7 +38,7 @@ class ProbeReport(NamedTuple):
 
 class Match(NamedTuple):
     reported: IntArray
-    """By mirrors and probes alone. The audit judges this, also while the fleet does not trust it."""
+    """By mirrors and probes alone. The audit judges this, also while it is not trusted."""
     matched: IntArray
     """The prediction."""
     expected: IntArray
@@ -44,7 +53,7 @@ def lookaheads(fleet: Fleet) -> list[Lookahead]:
     return sorted((of_tiers | {rule.lookahead for rule in fleet.mirror_lanes}) - {NO_LOOKAHEAD})
 
 
-def match(fleet: Fleet, prompt: Prompt, report: ProbeReport | None) -> Match:
+def match(fleet: Fleet, prompt: Prompt, report: ProbeReport | None, trust: Trust = Trust.REPORTS) -> Match:
     """Changes nothing."""
     table, model = fleet.table, fleet.key_model(prompt.scope)
     reported = np.zeros(len(fleet.ranks), np.int64) if report is None else report.matched.copy()
@@ -56,13 +65,16 @@ def match(fleet: Fleet, prompt: Prompt, report: ProbeReport | None) -> Match:
         table.extend_matches(lanes, prompt.keys(fleet.match_block_size, model), fleet.match_block_size, tokens)
         return tokens
 
-    matched = reported if fleet.trusts_reports else np.zeros_like(reported)
-    learned_lanes = fleet.learned_lanes if prompt.has_stand_ins else fleet.guessed_lanes
+    trusts_reports = trust is not Trust.LEARNED
+    matched = reported if trusts_reports else np.zeros_like(reported)
+    learned_lanes = fleet.learned_lanes if prompt.has_stand_ins or trust is not Trust.REPORTS else fleet.guessed_lanes
     if learned_lanes is not None:
         matched = extended(matched, learned_lanes)
     reuse = None if report is None else report.reuse
     if fleet.reuse is not None:
-        reuse = fleet.reuse.refine(prompt, reported, matched, reuse, report and report.search)
+        reuse = fleet.reuse.refine(
+            prompt, reported, matched, reuse, report and report.search, trusts_reports=trusts_reports
+        )
     expected = matched
     if report is not None:
         expected = np.maximum(expected, report.pending)

@@ -5,8 +5,11 @@ from math import inf
 from ssl import SSLContext
 
 from adp_router.cache.mirror import Mirror
+from adp_router.config.releases import omits_zero
 from adp_router.config.schema import EndpointConfig
 from adp_router.fleet.health import STALLED, Health, Outage
+from adp_router.fleet.lockstep import Basis
+from adp_router.messages.results import Usage
 from adp_router.messages.table import RankTable
 
 LOAD_NAMES = ("active_requests", "active_tokens", "queued_prefill_tokens", "context_tokens")
@@ -24,6 +27,17 @@ class Server:
     version: str | None = None
     adapters: dict[str, bool] = field(default_factory=dict)
     """Whether each that it has ever listed is loaded now."""
+    counting_routes: set[str] = field(default_factory=set)
+    """Those on which it has reported cached tokens."""
+
+    def completed(self, usage: Usage, route: str) -> Usage:
+        """Some engines leave out the count of cached tokens when it is 0."""
+        if usage.cached_tokens is not None:
+            self.counting_routes.add(route)
+        elif usage.prompt_tokens is not None and self.counting_routes:
+            is_zero = route in self.counting_routes or omits_zero(self.engine, self.version, route)
+            return usage._replace(cached_tokens=0) if is_zero else usage
+        return usage
 
 
 @dataclass(eq=False)
@@ -46,8 +60,8 @@ class Endpoint:
     capacity_tokens: int | None = None
     adapters: dict[str, str] = field(default_factory=dict)
     """The adapters that it has shown, each with its base model."""
-    pins_responses: bool | None = None
-    """Whether it obeys a pin on /v1/responses, if that is known."""
+    lockstep_signs: dict[Basis, bool] = field(default_factory=dict)
+    """What each source has said on whether its replica's ranks step together."""
     probe_reports_load: bool = False
     load_read_s: float | None = None
     """When the load that is in use was scraped, by the monotonic clock."""

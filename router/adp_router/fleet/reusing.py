@@ -40,7 +40,6 @@ class _Fleet(Protocol):
     ranks: list[Rank]
     ids: list[str]
     match_block_size: int
-    trusts_reports: bool
 
     def key_model(self, scope: Scope) -> str: ...
 
@@ -145,15 +144,22 @@ class Reuse:
         return chunks.directory.search(self.chunk_scope(prompt.scope), prompt.tokens[:most])
 
     def refine(
-        self, prompt: Prompt, reported: IntArray, matched: IntArray, probed: IntArray | None, search: "Search | None"
+        self,
+        prompt: Prompt,
+        reported: IntArray,
+        matched: IntArray,
+        probed: IntArray | None,
+        search: "Search | None",
+        *,
+        trusts_reports: bool,
     ) -> IntArray:
         """Cut the matches of hybrid ranks back, in place, and give the prompt's reuse with what probes have said."""
         fleet = self._fleet
         reuse = np.zeros((len(REUSE_NAMES), len(matched)), np.int64) if probed is None else probed.copy()
         model = fleet.key_model(prompt.scope)
         if self._groups or self._states:
-            self._resume(prompt, model, reported, matched, reuse[BRANCH])
-        for (size, lookahead), lanes in self._tier_lanes.items() if fleet.trusts_reports else ():
+            self._resume(prompt, model, reported, matched, reuse[BRANCH], trusts_reports)
+        for (size, lookahead), lanes in self._tier_lanes.items() if trusts_reports else ():
             keys = prompt.keys(size, model, lookahead)
             reuse[CPU:LAYERS] += loadable_tokens(fleet.table, list(lanes), keys, size, matched)
         reach = matched + reuse[CPU] + reuse[DISK]
@@ -181,14 +187,16 @@ class Reuse:
         """None unless the rank has a rule, and no events that say better."""
         return None if rank in self._groups else self._states.get(rank)
 
-    def _resume(self, prompt: Prompt, model: str, reported: IntArray, matched: IntArray, branch: IntArray) -> None:
+    def _resume(
+        self, prompt: Prompt, model: str, reported: IntArray, matched: IntArray, branch: IntArray, trusts_reports: bool
+    ) -> None:
         fleet = self._fleet
         for rank, groups in self._groups.items():
             held, rule = reported.item(rank.index), rank.mirror and rank.mirror.rule
             # A sidecar may have only its front's count, and no keys.
             if held and rule and len(keys := prompt.keys(rule.block_size, model, rule.lookahead)):
                 resume = groups.resume(keys, rule.block_size, held)
-                if fleet.trusts_reports and matched.item(rank.index) == held:  # or more was learned than mirrored
+                if trusts_reports and matched.item(rank.index) == held:  # or more was learned than mirrored
                     matched[rank.index], branch[rank.index] = resume
                 reported[rank.index] = resume.usable_tokens
         for rank, states in self._states.items():

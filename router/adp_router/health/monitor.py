@@ -16,7 +16,9 @@ from adp_router.engines.client import CallError, ShortageError, SilenceError, as
 from adp_router.fleet.feeds import Feeds
 from adp_router.fleet.fleet import Fleet
 from adp_router.fleet.health import Outage
+from adp_router.fleet.lockstep import Basis
 from adp_router.fleet.ranks import Endpoint
+from adp_router.health.lockstep import read_signs
 from adp_router.peer import legacy, table
 
 _log = logging.getLogger(__name__)
@@ -53,6 +55,7 @@ class Monitor:
         """Checks in a row that had no answer at all."""
         self._reports_load = True
         self._table_is_doubted = asyncio.Event()
+        self._may_be_new = asyncio.Event()
 
     def doubt_table(self) -> None:
         """A sidecar has refused a request, so its table may have changed."""
@@ -65,6 +68,24 @@ class Monitor:
             with suppress(CallError):
                 await self._call_health()
             await asyncio.sleep(_TABLE_INTERVAL_S)
+
+    async def watch_lockstep(self) -> None:
+        """Apart from the health checks, as the answer can take long."""
+        endpoint = self.endpoint
+        while True:
+            await self._may_be_new.wait()
+            self._may_be_new.clear()
+            try:
+                signs = await read_signs(self.engine, self._fleet.config)
+            except CallError:
+                await asyncio.sleep(self.config.interval)
+                self._may_be_new.set()
+                continue
+            kept = (Basis.SIDECAR, Basis.TRAFFIC)
+            endpoint.lockstep_signs = {
+                one: holds for one, holds in endpoint.lockstep_signs.items() if one in kept
+            } | signs
+            self._fleet.refresh()
 
     async def watch_health(self) -> None:
         await self._follow_events()
@@ -165,6 +186,8 @@ class Monitor:
         self._reports_load = True
         self._facts = self._facts._replace(version=None)  # it may be another release now
         self.endpoint.server.version = None
+        for rank in self.endpoint.ranks:
+            rank.server.counting_routes.clear()
         with suppress(TimeoutError):  # only /health has to answer
             async with asyncio.timeout(_DISCOVERY_WAIT_S):
                 await asyncio.gather(self._discover(), self._greet())
@@ -173,14 +196,14 @@ class Monitor:
         await self._follow_events()
         self._was_ever_up = True
         self._set_outage(None)
+        self._may_be_new.set()
         _log.info("Endpoint %s is up, with %d rank(s).", self.endpoint.name, len(self.endpoint.ranks))
 
     async def _greet(self) -> None:
         token = self.endpoint.peer_token
         await asyncio.gather(self._prepare_probe(self.endpoint), self._list_adapters())
-        if (
-            self.endpoint.peer_token != token
-        ):  # a sidecar shows its table, and its models if it has tenants, only to a peer
+        # A sidecar shows its table, and its models if it has tenants, only to a peer.
+        if self.endpoint.peer_token != token:
             await self._list_adapters()
             with suppress(CallError):
                 await self._call_health()
@@ -195,8 +218,9 @@ class Monitor:
         if facts == self._facts:
             return
         self._facts, endpoint = facts, self.endpoint
+        self._may_be_new.set()
         endpoint.block_size = facts.block_size or endpoint.block_size
-        endpoint.capacity_tokens, endpoint.pins_responses = facts.capacity_tokens, facts.pins_responses
+        endpoint.capacity_tokens = facts.capacity_tokens
         endpoint.server.version = facts.version
         if facts.ranks and endpoint.config.ranks is None:
             self._fleet.resize(endpoint, facts.ranks)

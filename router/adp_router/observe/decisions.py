@@ -13,6 +13,7 @@ from adp_router.cache.keys import NO_TOKENS
 from adp_router.dispatch.jobs import Job
 from adp_router.fleet.feeds import Feeds
 from adp_router.fleet.fleet import Fleet
+from adp_router.fleet.matching import Trust
 from adp_router.messages.placement import PlacementRequest
 from adp_router.messages.record import RequestRecord
 from adp_router.observe.inputs import RankInputs, read_inputs, realigned
@@ -52,6 +53,7 @@ class Attempt:
     unanswered: BoolArray | None
     shortlist: BoolArray | None
     probe_age_s: float | None
+    trust: Trust
     retry: str | None = None
 
     def describe(self) -> dict[str, Any]:
@@ -63,7 +65,11 @@ class Attempt:
             is_unanswered = self.unanswered is not None and bool(self.unanswered[at])
             is_listed = endpoints[at] in listed
             rank["inputs"] = inputs.describe(
-                self.made_s, self.probe_age_s, is_unanswered=is_unanswered, is_listed=is_listed
+                self.made_s,
+                self.probe_age_s,
+                is_unanswered=is_unanswered,
+                is_listed=is_listed,
+                drifts=self.trust is Trust.LEARNED,
             )
         return described | {"why": self.why, "retry": self.retry, "ranks": ranks}
 
@@ -140,7 +146,7 @@ class Decisions:
         report = job.report
         probe_age_s = None if report is None or job.front is not None else lease.placed_s - job.probed_s
         unanswered, shortlist = (None, None) if report is None else (report.unanswered, job.shortlist)
-        attempt = Attempt(verdict, why, inputs, now_s, unanswered, shortlist, probe_age_s, job.retry)
+        attempt = Attempt(verdict, why, inputs, now_s, unanswered, shortlist, probe_age_s, job.trust, job.retry)
         decision = self._kept.get(request.request_id)
         if decision is None:
             decision = self._kept[request.request_id] = Decision(

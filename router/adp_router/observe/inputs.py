@@ -19,10 +19,12 @@ class RankInputs(NamedTuple):
     load_read_s: float | None
 
     def describe(
-        self, now_s: float, probe_age_s: float | None, *, is_unanswered: bool, is_listed: bool
+        self, now_s: float, probe_age_s: float | None, *, is_unanswered: bool, is_listed: bool, drifts: bool
     ) -> dict[str, object]:
         """`is_listed` is false if the request had a shortlist, and the rank's endpoint was not on it."""
         doubt = "no_answer" if is_unanswered else self.cache_doubt
+        if drifts and self.cache_source != "learned" and doubt not in _UNHEARD:
+            doubt = "drift"
         if self.cache_source == "probe" and not is_listed:
             doubt = "not_asked"
 
@@ -48,7 +50,7 @@ def read_inputs(fleet: Fleet, feeds: Feeds) -> list[RankInputs]:
         feed, read_s = feeds.of_rank.get(rank), rank.endpoint.load_read_s
         load_source = "probe" if rank.endpoint.probe_reports_load else "leases" if read_s is None else "scraped"
         heard_s = None if feed is None else feed.heard_s
-        return RankInputs(rank.source, heard_s, _doubt(fleet, rank, feed), load_source, read_s)
+        return RankInputs(rank.source, heard_s, _doubt(rank, feed), load_source, read_s)
 
     return [of_rank(rank) for rank in fleet.ranks]
 
@@ -58,11 +60,9 @@ def realigned(inputs: list[RankInputs], ids: Sequence[str], wanted_ids: Sequence
     return [of_id.get(name, RankInputs("unknown", None, None, "unknown", None)) for name in wanted_ids]
 
 
-def _doubt(fleet: Fleet, rank: Rank, feed: Feed | None) -> str | None:
+def _doubt(rank: Rank, feed: Feed | None) -> str | None:
     if rank.source == "probe" and not rank.endpoint.healthy:
         return "not_asked"
-    if rank.source != "learned" and not fleet.trusts_reports:
-        return "drift"
     if feed is not None and not feed.is_connected:
         return "disconnected"
     return "partial" if rank.mirror is not None and rank.mirror.partial else None

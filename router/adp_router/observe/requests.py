@@ -14,6 +14,7 @@ from adp_router.messages.placement import PlacementRequest
 from adp_router.messages.record import RequestRecord
 from adp_router.messages.results import Usage
 from adp_router.observe.decisions import Decisions, reason_for
+from adp_router.observe.fallbacks import Fallbacks
 from adp_router.observe.history import STEP_S, History
 from adp_router.observe.recording import Recorder
 from adp_router.telemetry.lag import watch_lag
@@ -37,6 +38,7 @@ class RequestTelemetry:
         self.last_reload_was_refused = False
         self.decisions = Decisions()
         self.history = History()
+        self.fallbacks = Fallbacks()
         self.workers: dict[int, WorkerMemory] = {}
         self._recorder = recorder
 
@@ -55,6 +57,7 @@ class RequestTelemetry:
     def prune(self, pools: Sequence[Dispatcher]) -> None:
         """Drop the series of what is gone, as endpoints may come and go for ever."""
         fleets = [pool.fleet for pool in pools]
+        self.fallbacks.keep_only({fleet.name for fleet in fleets})
         self.metrics.keep_only(
             pool={fleet.name for fleet in fleets},
             endpoint={endpoint.name for fleet in fleets for endpoint in fleet.endpoints},
@@ -98,6 +101,7 @@ class RequestTelemetry:
         metrics.requests(pool, record.rank, record.status, record.ended_by).inc()
         if record.fallback is not None:
             metrics.fallbacks(pool, record.fallback).inc()
+            self.fallbacks.note(record)
         if record.stale_connections:
             metrics.retries(pool, "stale_connection").inc(record.stale_connections)
         if record.placement_s is not None:

@@ -78,11 +78,6 @@ class Prober:
         for target in {*self.targets, *self._leaving}:
             await target.close()
 
-    def lockstep_endpoints(self) -> set[Endpoint]:
-        """Those whose stream says that their ranks step together."""
-        targets = (target for target in self.targets if target.is_lockstep)
-        return {endpoint for target in targets for endpoint in target.endpoints}
-
     async def prepare(self, endpoint: Endpoint) -> None:
         """Open the stream of an endpoint that is about to be used, and get its peer token, if it offers them."""
         for target in self.targets:

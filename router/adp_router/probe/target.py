@@ -11,6 +11,7 @@ import orjson
 from adp_policies import IntArray
 from adp_router.engines.client import CallError, Client
 from adp_router.fleet.fleet import Fleet
+from adp_router.fleet.lockstep import Basis
 from adp_router.fleet.ranks import Endpoint
 from adp_router.peer import legacy, table
 from adp_router.probe import frames, json_form
@@ -45,7 +46,6 @@ class Target:
         self.endpoints = endpoints
         self.name = endpoints[0].name
         self.stream: Stream | None = None
-        self.is_lockstep = False
         self._fleet = fleet
         self._client = client
         self._router_id = router_id
@@ -138,7 +138,6 @@ class Target:
         if self._is_closed:
             return
         self._unanswered = 0
-        self.is_lockstep = hello.lockstep
         first = self.endpoints[0]
         if first.is_sidecar and len(self.endpoints) == 1:
             table.follow(self._fleet, first, hello.table)
@@ -146,6 +145,9 @@ class Target:
         for endpoint in self.endpoints:
             endpoint.block_size = hello.block_size or endpoint.block_size
             endpoint.offered_token = hello.peer_token
+            endpoint.lockstep_signs.pop(Basis.SIDECAR, None)
+            if hello.lockstep or endpoint.is_sidecar:  # a probe that does not know says no as well
+                endpoint.lockstep_signs[Basis.SIDECAR] = hello.lockstep
             endpoint.probe_reports_load = True
             self._fleet.add_adapters(endpoint, hello.adapters)
         self._fleet.refresh()

@@ -196,7 +196,11 @@ class Pool:
     def _watch_endpoints(self) -> None:
         for endpoint, monitor in self._monitor_of.items():
             if endpoint not in self._watching:
-                loops = monitor.watch_health, monitor.watch_load, *[monitor.watch_table] * endpoint.is_sidecar
+                loops = (
+                    monitor.watch_health,
+                    monitor.watch_load,
+                    monitor.watch_table if endpoint.is_sidecar else monitor.watch_lockstep,
+                )
                 self._watching[endpoint] = [*map(self._tasks.keep, loops)]
 
     def _is_in_use(self, endpoint: Endpoint) -> bool:

@@ -105,7 +105,6 @@ class Queue:
         self._woken.set()
 
     def _follow_fleet(self) -> None:
-        self._dispatcher.announce_lockstep(self._prober.lockstep_endpoints())
         self._fleet_has_changed = True
         self.wake()
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from adp_router.config.releases import ignores_pin
 from adp_router.config.schema import Config
 from adp_router.config.tenants import Allowance
 from adp_router.dispatch.jobs import Job
@@ -29,7 +30,7 @@ from adp_router.scheduler.models import list_models
 from adp_router.scheduler.pool import Pool
 from adp_router.scheduler.pools import Contexts, Pools
 from adp_router.scheduler.probed import ProbedPrompts
-from adp_router.scheduler.targeting import chosen_rank, pinned_rank, target
+from adp_router.scheduler.targeting import as_cached, chosen_rank, pinned_rank, target
 from adp_router.scheduler.tenant_limits import TenantLimits
 
 _MAX_RESPONSE_IDS = 100_000
@@ -37,7 +38,6 @@ _PLACING_TRIES = 4
 _CURED_BY_CHANGE = ("no_healthy_rank", "unknown_rank", "model_not_found")
 _RECALLS_AT_A_TIME = 256
 _ROUTES = frozenset(api.value for api in Api)
-_RESPONSES = Api.RESPONSES.value
 
 
 @dataclass(slots=True)
@@ -52,6 +52,7 @@ class _Attempts:
     has_failed_midway: bool = False
     why: str | None = None
     held_s: float | None = None
+    cached_tokens: int | None = None
 
     def convict(self) -> None:
         """The present attempt serves, so the request was not at fault in the earlier ones."""
@@ -135,9 +136,12 @@ class Scheduler(Pools):
                 if lease.prefilling:
                     pool.silence.answered(job, lease, now_s)
                 pool.outliers.served(lease.rank, now_s)
+                if outcome.usage is not None:
+                    outcome.usage = lease.rank.server.completed(outcome.usage, job.route)
             if attempts.failures:
                 attempts.convict()
             self._learn(pool, job, outcome, now_s)
+            attempts.cached_tokens = outcome.usage and outcome.usage.cached_tokens
         pool.dispatcher.release(job, outcome.usage, now_s)
         if lease is not None and result is not Result.SERVED:
             attempts.failures += (pool.note_failure(job, lease, result),)
@@ -153,6 +157,8 @@ class Scheduler(Pools):
             had_no_retry = attempts.has_failed_midway or retry.attempts == 1 or not retry.burst
             attempts.pool.outliers.weigh(attempts.failures, had_no_retry=had_no_retry)
         if record is not None:
+            if attempts is not None and record.cached_tokens is None:
+                record.cached_tokens = attempts.cached_tokens
             self.telemetry.finished(record, *((attempts.why, attempts.held_s) if attempts else (None, None)))
 
     async def review(self, flowing: Sequence[int], movable: Sequence[int]) -> list[int]:
@@ -183,11 +189,13 @@ class Scheduler(Pools):
         if pool is None:
             raise RefusedError(404, "model_not_found", "The model is no longer served here.")
         job = Job(
-            prompt=request.prompt,
+            prompt=as_cached(pool.fleet, request.prompt, request.route),
             arrived_s=self._clock(),
             conversation=request.conversation,
             streams=request.streams,
             max_output_tokens=request.max_output_tokens,
+            route=request.route,
+            trust=pool.audit.trust_in(request.route),
             is_forwarded=request.route not in _ROUTES,
             tenant=request.tenant,
             priority=request.priority,
@@ -207,10 +215,10 @@ class Scheduler(Pools):
         pool, lease = attempts.pool, job.lease
         assert lease is not None
         rank, endpoint, matched = lease.rank, lease.rank.endpoint, lease.matched_tokens
-        if attempts.request.route == _RESPONSES and len(endpoint.ranks) > 1 and not endpoint.pins_responses:
-            job.is_pinned = False
-            if endpoint.pins_responses is False:
-                matched = pool.dispatcher.surely_matched(job)
+        if ignores_pin(rank.server.engine, rank.server.version, job.route):
+            siblings = [sibling for sibling in endpoint.ranks if sibling.server is rank.server]
+            if len(siblings) > 1:
+                job.is_pinned, matched = False, pool.dispatcher.surely_matched(job, siblings)
         attempts.why = self.telemetry.placed(pool.fleet, pool.feeds, job, attempts.request, matched)
         attempts.held_s = held_s = lease.verdict.held_s
         del lease.verdict  # the telemetry keeps it within a budget, and a lease may last for minutes

@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from adp_router.cache.keys import Prompt
+from adp_router.config.releases import drops_salt
 from adp_router.config.salts import is_barred
 from adp_router.dispatch.jobs import Job
 from adp_router.fleet.fleet import Fleet
@@ -32,6 +34,13 @@ def chosen_rank(fleet: Fleet, choice: FrontChoice) -> Rank:
     if choice.rank_id in fleet.ids:
         return fleet.ranks[fleet.ids.index(choice.rank_id)]
     raise RefusedError(503, "no_healthy_rank", "The chosen rank is not here.")
+
+
+def as_cached(fleet: Fleet, prompt: Prompt, route: str) -> Prompt:
+    """The prompt in the scope where the engines will put it."""
+    if prompt.scope.salt is None or not all(drops_salt(one.engine, one.version, route) for one in fleet.servers):
+        return prompt
+    return Prompt(prompt.scope._replace(salt=None), prompt.tokens, prompt.length, prompt.known, prompt.last_token)
 
 
 def target(

@@ -1,0 +1,42 @@
+"""What an engine does on a route, by its release."""
+
+from functools import lru_cache
+
+from adp_router.config.salts import SALTED_SINCE, release_of
+
+_PINS_SINCE: dict[tuple[str, str], str | None] = {
+    ("vllm", "/v1/responses"): "0.35.0",
+    ("vllm", "/v1/embeddings"): None,
+    ("sglang", "/v1/responses"): "0.5.23",
+    ("sglang", "/v1/embeddings"): None,
+}
+"""Where the pin is not always obeyed: the first release that is known to obey it, if there is one."""
+_OMITS_ZERO_SINCE = {
+    ("sglang", "/v1/chat/completions"): "0",
+    ("sglang", "/v1/completions"): "0",
+    ("sglang", "/v1/messages"): "0.5.18",
+}
+"""The first release that is known to count cached tokens there, though it may leave out a count of 0."""
+
+
+@lru_cache(256)
+def ignores_pin(engine: str, version: str | None, route: str) -> bool:
+    """A release that is not told is taken to be new. The audit notices if that is wrong."""
+    since = _PINS_SINCE.get((engine, route), "0")
+    return since is None or _is_older(version, since)
+
+
+@lru_cache(256)
+def drops_salt(engine: str, version: str | None, route: str) -> bool:
+    """Whether this release is known to cache a salted request as one with no salt."""
+    return _is_older(version, SALTED_SINCE.get(engine, {}).get(route, "0"))
+
+
+def omits_zero(engine: str, version: str | None, route: str) -> bool:
+    """Whether no count of cached tokens on this route means 0, given that the server has shown one on another."""
+    since = _OMITS_ZERO_SINCE.get((engine, route))
+    return since is not None and not _is_older(version, since)
+
+
+def _is_older(version: str | None, release: str) -> bool:
+    return (0, 0, 0) < release_of(version) < release_of(release)
