@@ -46,6 +46,7 @@ def doctor(emulated_tokenizer):
         )
         findings = [finding async for finding in examine(load(data), wait_s)]
         last = [finding for title, finding in findings if title == findings[-1][0]]
+        last = [finding for finding in last if finding.check != "lockstep"]  # see test_lockstep.py
         worst_salt = [finding for finding in last if finding.check == "salt"][:1]  # test_salts.py looks at the others
         return Findings({finding.check: finding for finding in last + worst_salt})
 
@@ -98,7 +99,7 @@ async def test_a_sidecars_ranks_count_from_0_whatever_first_rank_is(doctor, engi
     async with running({"url": engine.url, "cache": mirrored(engine)}, pool={"model": "emulated"}) as sidecar:
         await until_ranks(sidecar, "connected", [True, True])
         findings = await doctor(through(sidecar) | {"first_rank": 4, "ranks": 2})
-    assert findings.graded(Grade.OK)["pin"] == "each request's blocks turned up on the rank that it named"
+    assert findings.graded(Grade.OK)["pin"] == "each completion's blocks turned up on the rank that it named"
 
 
 @pytest.mark.parametrize("token", [None, "peer"])

@@ -14,8 +14,10 @@ from adp_router.doctor import trials
 from adp_router.doctor.cache_observers import Subscription
 from adp_router.doctor.findings import Finding, Grade, failure, ok, quoted, skipped, warning
 from adp_router.doctor.peering import Peering, offered_token
+from adp_router.doctor.routes import check_routes
 from adp_router.doctor.salts import check_salts
 from adp_router.doctor.sources import Source, open_events, open_probe
+from adp_router.doctor.stall import check_lockstep
 from adp_router.doctor.subject import Subject
 from adp_router.doctor.survey import Survey, advice, survey
 from adp_router.doctor.tokens import check_tokens
@@ -87,12 +89,13 @@ class _Examination:
         else:
             source = await open_events(subject, self._config, self._connect, self._wait_s, stack)
         yield (ranks := _judge_ranks(subject, source))
-        yield await self._check_tokens(subject, source)
+        tokens, reader = await self._check_tokens(subject, source, stack)
+        yield tokens
         for finding in source.findings:
             yield finding
         if ranks.grade is not Grade.FAILURE:
             try:
-                async for finding in self._try_cache(subject, source):
+                async for finding in self._try_cache(subject, source, reader):
                     yield finding
             except CallError as error:
                 yield await _refused_trial(subject, error)
@@ -130,18 +133,22 @@ class _Examination:
             fix = "if it is a sidecar, set engine: adp-router; if not, set `ranks`"
             yield warning("engine", f"it lists the models of {engine}, but tells nothing else of itself", fix)
 
-    async def _check_tokens(self, subject: Subject, source: Source) -> Finding:
-        with closing(Threads(_REQUEST_TIMEOUT_S)) as threads:
-            try:
-                reader = await asyncio.to_thread(
-                    PromptReader.load, self._pool, TokenCache(0), threads, subject.engine.tokenize
-                )
-            except TokenizerError as error:
-                problem, _, fix = str(error).rpartition("; ")
-                return failure("tokens", problem or fix, fix)
-            return await check_tokens(subject, reader, is_reported=source.observer is not None)
+    async def _check_tokens(
+        self, subject: Subject, source: Source, stack: AsyncExitStack
+    ) -> tuple[Finding, PromptReader | None]:
+        """With the reader, if it is fit to try the other APIs with."""
+        threads = stack.enter_context(closing(Threads(_REQUEST_TIMEOUT_S)))
+        try:
+            reader = await asyncio.to_thread(
+                PromptReader.load, self._pool, TokenCache(0), threads, subject.engine.tokenize
+            )
+        except TokenizerError as error:
+            problem, _, fix = str(error).rpartition("; ")
+            return failure("tokens", problem or fix, fix), None
+        finding = await check_tokens(subject, reader, is_reported=source.observer is not None)
+        return finding, None if self._pool.tokenizer is None or finding.grade is Grade.FAILURE else reader
 
-    async def _try_cache(self, subject: Subject, source: Source) -> AsyncIterator[Finding]:
+    async def _try_cache(self, subject: Subject, source: Source, reader: PromptReader | None) -> AsyncIterator[Finding]:
         await subject.greet()
         try:
             visits = await trials.visit_ranks(subject, source, self._wait_s)
@@ -149,6 +156,8 @@ class _Examination:
             if error.status != 404 or subject.takes_chats or not await subject.takes(Api.EMBEDDINGS, {"input": "Hi"}):
                 raise
             yield warning("requests", f"the cache cannot be tried: {error}", "none is needed, as the model only embeds")
+            async for finding in check_routes(subject, reader, source, self._wait_s):
+                yield finding
             for finding in await check_salts(subject, source, self._config.tenants, self._wait_s, [Api.EMBEDDINGS]):
                 yield finding
             return
@@ -163,8 +172,12 @@ class _Examination:
             return
         if of_source[0].grade is Grade.FAILURE:
             source = source._replace(observer=None)
+        async for finding in check_routes(subject, reader, source, self._wait_s):
+            yield finding
         for finding in await check_salts(subject, source, self._config.tenants, self._wait_s):
             yield finding
+        if subject.ranks > 1 and subject.config.engine != "adp-router":
+            yield await check_lockstep(subject)
 
 
 def _unreachable(error: CallError) -> Finding:

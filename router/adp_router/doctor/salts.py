@@ -5,22 +5,17 @@ import secrets
 from collections.abc import Iterable
 from typing import Any
 
-import msgspec
-
 from adp_router.config.salts import bars_on, is_barred
 from adp_router.config.tenants import TenantsConfig
 from adp_router.doctor.cache_observers import await_matches
 from adp_router.doctor.findings import Finding, Grade, failure, ok, skipped, warning
+from adp_router.doctor.samples import INVALID, NOT_SERVED, plain_request, send
 from adp_router.doctor.sources import Source
-from adp_router.doctor.subject import Served, Subject
+from adp_router.doctor.subject import Subject
 from adp_router.engines.client import CallError
-from adp_router.engines.shapes import Count, shaped
 from adp_router.peer.headers import BARRED
 from adp_router.prompts.apis import Api
 
-_NOT_SERVED = (404, 405, 501)
-_INVALID = (400, 422)
-_FEWEST_RESPONSE_TOKENS = 16  # some servers refuse fewer, and SGLang 0.5.10 takes two off
 _PLAIN_APIS = (Api.CHAT, Api.COMPLETIONS)
 _WORST_FIRST = (Grade.FAILURE, Grade.WARNING, Grade.OK, Grade.SKIPPED)
 _ROUTES = "{routes}"
@@ -32,32 +27,6 @@ class _Outcome(enum.Enum):
     SALT_REFUSED = enum.auto()
     NO_REUSE = enum.auto()
     NOT_SERVED = enum.auto()
-
-
-class _Details(msgspec.Struct):
-    cached_tokens: Count | None = None
-
-
-class _Usage(msgspec.Struct):
-    """Of every API, since old releases of SGLang answer a Responses request with a chat's usage."""
-
-    prompt_tokens: Count | None = None
-    prompt_tokens_details: _Details | None = None
-    input_tokens: Count | None = None
-    input_tokens_details: _Details | None = None
-    cache_read_input_tokens: Count | None = None
-    cache_creation_input_tokens: Count | None = None
-
-    @property
-    def is_hit(self) -> bool:
-        if (read := self.cache_read_input_tokens) is not None:  # Messages counts three parts that do not overlap
-            return Served((self.input_tokens or 0) + read + (self.cache_creation_input_tokens or 0), read, None).is_hit
-        details = self.prompt_tokens_details or self.input_tokens_details or _Details()
-        return Served(self.prompt_tokens or self.input_tokens, details.cached_tokens, None).is_hit
-
-
-class _Reply(msgspec.Struct):
-    usage: _Usage | None = None
 
 
 async def check_salts(
@@ -83,19 +52,6 @@ async def check_salts(
     return sorted(findings, key=lambda finding: _WORST_FIRST.index(finding.grade))
 
 
-def _new_request(subject: Subject, api: Api) -> dict[str, Any]:
-    text = subject.new_words()
-    match api:
-        case Api.CHAT | Api.MESSAGES:
-            return {"messages": [{"role": "user", "content": text}], "max_tokens": 1}
-        case Api.COMPLETIONS:
-            return {"prompt": text, "max_tokens": 1}
-        case Api.RESPONSES:
-            return {"input": text, "max_output_tokens": _FEWEST_RESPONSE_TOKENS, "store": False}
-        case Api.EMBEDDINGS:
-            return {"input": text}
-
-
 def _salted(body: dict[str, Any]) -> dict[str, Any]:
     return body | {"cache_salt": secrets.token_hex(8)}
 
@@ -103,23 +59,22 @@ def _salted(body: dict[str, Any]) -> dict[str, Any]:
 async def _try(subject: Subject, api: Api) -> _Outcome:
     async def any_hits(bodies: list[dict[str, Any]]) -> bool:
         for body in bodies:
-            if (shaped(await subject.post(api, body), _Reply).usage or _Usage()).is_hit:
+            if (await send(subject, api, body)).is_hit:
                 return True
         return False
 
-    plain = _new_request(subject, api)
+    plain = plain_request(subject, api)
     own = _salted(plain)
     try:
         await subject.post(api, own)
     except CallError as error:
-        if error.status not in _NOT_SERVED + _INVALID:
+        if error.status not in NOT_SERVED + INVALID:
             raise
-        is_the_salt = error.status in _INVALID and await _refusal(subject, api, plain) is None
+        is_the_salt = error.status in INVALID and await _refusal(subject, api, plain) is None
         return _Outcome.SALT_REFUSED if is_the_salt else _Outcome.NOT_SERVED
     # A route may ignore the pin, and a miss on another rank proves nothing. But of one request more than there are
     # ranks, two must meet.
-    is_pinned = api in _PLAIN_APIS or (api is Api.RESPONSES and subject.facts.pins_responses)
-    tries = 1 if is_pinned else subject.ranks
+    tries = 1 if api in _PLAIN_APIS else subject.ranks
     if not await any_hits([own] * tries):
         return _Outcome.NO_REUSE
     return _Outcome.SHARED if await any_hits([*(_salted(plain) for _ in range(tries)), plain]) else _Outcome.APART
@@ -171,7 +126,7 @@ async def _is_ruled_out(subject: Subject, api: Api, bars: frozenset[str]) -> boo
     if not bars or subject.pool.dialect in bars:
         return bool(bars)
     # Only the sidecar knows its engines' releases, so name the bars to it as a front does.
-    return await _refusal(subject, api, _new_request(subject, api), {BARRED.decode(): ",".join(bars)}) == 403
+    return await _refusal(subject, api, plain_request(subject, api), {BARRED.decode(): ",".join(bars)}) == 403
 
 
 async def _refusal(

@@ -1,17 +1,19 @@
 """The endpoint under examination, and the small requests that it is sent."""
 
+from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from random import Random
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
+import orjson
 
 from adp_router.cache.keys import Prompt, Scope
 from adp_router.config.schema import EndpointConfig, PoolConfig
 from adp_router.doctor.peering import Peering
 from adp_router.engines.base import Engine, Facts
-from adp_router.engines.client import CallError
+from adp_router.engines.client import JSON, CallError
 from adp_router.engines.shapes import Count, shaped
 from adp_router.prompts.apis import Api
 
@@ -75,6 +77,13 @@ class Subject:
         pin = await self._pin(body, rank)
         return await self.engine.client.post_json(api.value, {"model": self.model, **body}, pin | (headers or {}))
 
+    async def stream(self, body: dict[str, Any]) -> AsyncGenerator[bytes, None]:
+        """A completion on the first rank, piece by piece. Raises `CallError`."""
+        data, pin = orjson.dumps({"model": self.model, **body}), await self._pin(body, 0)
+        async with self.engine.client.open("POST", Api.COMPLETIONS.value, data, JSON | pin) as response:
+            async for piece in response.content.iter_any():
+                yield piece
+
     async def takes(self, api: Api, body: dict[str, Any]) -> bool:
         """Whether it serves the request with no pin."""
         try:
@@ -83,8 +92,8 @@ class Subject:
             return False
         return True
 
-    def new_ids(self) -> dict[str, Any]:
-        return {"prompt": Random().choices(_PLAIN_IDS, k=self._trial_tokens)}
+    def new_ids(self, tokens: int | None = None) -> dict[str, Any]:
+        return {"prompt": Random().choices(_PLAIN_IDS, k=tokens or self._trial_tokens)}
 
     def new_words(self) -> str:
         return " ".join(Random().choices(_WORDS, k=self._trial_tokens))

@@ -58,7 +58,7 @@ def judge_pin(subject: Subject, visits: list[Visit]) -> Finding:
     if subject.ranks == 1:
         return skipped("pin", "there is one rank")
     if _holders(visits[-1]) == list(range(subject.ranks)) and _is_in_order(visits):
-        return ok("pin", "each request's blocks turned up on the rank that it named")
+        return ok("pin", "each completion's blocks turned up on the rank that it named")
     if _shows_reuse(visits) and all(not visit.first.is_hit and visit.second.is_hit for visit in visits):
         return ok("pin", "each rank has a cache of its own")
     if _shows_reuse(visits) or not _is_in_order(visits):
