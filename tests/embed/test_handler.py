@@ -157,3 +157,28 @@ def test_a_probe_never_enters_the_manager_beside_another():
         second = handler(probe_body([1]))
         release.set()
     assert (first.result()[0], second[0]) == (200, 503)
+
+
+def by_position(tokens, lora_task_id=None, cache_salt=None):
+    return {None: 2, "red": 1}[cache_salt]
+
+
+def by_name(tokens, lora_task_id, *, cache_salt):
+    return by_position(tokens, lora_task_id, cache_salt)
+
+
+def unsalted(tokens, lora_task_id=None):
+    return 2
+
+
+def test_each_release_of_the_managers_probe_is_called_as_it_takes_a_salt(caplog):
+    handler = ProbeHandler([by_position, by_name, unsalted], salt="string")
+    assert [matches(handler(probe_body([1, 2], cache_salt=salt))) for salt in (None, "red")] == [[2, 2, 2], [1, 1, 0]]
+    assert [record.getMessage().count("takes no salt") for record in caplog.records] == [1]
+
+
+def test_a_probe_that_cannot_be_called_or_would_get_the_wrong_salt_is_reported_at_the_start(caplog):
+    with pytest.raises(ValueError, match="takes"):
+        ProbeHandler([lambda tokens: 0], salt="string")
+    ProbeHandler([by_position], salt="sha256")
+    assert 'pass salt="string"' in caplog.text

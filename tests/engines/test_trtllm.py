@@ -1,5 +1,6 @@
 """`trtllm-serve`, as a mock that is written from a description of its source."""
 
+from collections import Counter
 from contextlib import asynccontextmanager
 
 import pytest
@@ -17,12 +18,13 @@ CREATED = {"type": "created", "num_blocks_per_cache_level": [100]}
 class Server(Stub):
     def __init__(self):
         super().__init__(routes={"/server_info": {"tokens_per_block": BLOCK}, "/kv_cache_events": self._drain})
-        self.pending, self.next_id, self.reads = [], 0, 0
+        self.pending, self.next_ids, self.reads = [], Counter(), 0
 
     def emit(self, *events, **envelope):
+        rank = envelope.get("attention_dp_rank", 0)
         for data in events:
-            self.pending.append({"event_id": self.next_id, "window_size": 4096, "data": data, **envelope})
-            self.next_id += 1
+            self.pending.append({"event_id": self.next_ids[rank], "window_size": 4096, "data": data, **envelope})
+            self.next_ids[rank] += 1
 
     async def _drain(self, request):
         self.reads += 1
@@ -82,11 +84,48 @@ async def test_a_gap_or_a_restart_forgets_the_server(next_id, is_partial):
     async with polling() as (server, router):
         server.emit(stored(HOT))
         await until_matches(router, HOT, [48])
-        server.next_id = next_id
+        server.next_ids[0] = next_id
         server.emit(stored(LAST))
         await until_matches(router, LAST, [48])
         assert await matches(router, HOT) == [0]
         await until_ranks(router, "partial", [is_partial])
+
+
+async def test_a_sibling_rank_hides_no_gap():
+    async with polling() as (server, router):
+        server.emit(stored(HOT))
+        server.emit(CREATED, stored(LAST), removed(LAST), attention_dp_rank=1)
+        await until_matches(router, LAST, [16])
+        assert (await matches(router, HOT), await outcomes(router, "gap")) == ([48], 0)
+        server.next_ids[0] += 1
+        server.emit(stored(LAST))
+        await until_matches(router, LAST, [48])
+        assert (await matches(router, HOT), await outcomes(router, "gap")) == ([0], 1)
+
+
+@pytest.mark.parametrize("windows", [(128, 8192), (8192, 128), (8192, 8192)])
+async def test_the_group_of_layers_with_the_largest_window_is_followed_whatever_its_number(windows):
+    whole = windows.index(8192)
+    async with polling() as (server, router):
+        for group, window in enumerate(windows):
+            server.emit(stored(HOT), layer_group_id=group, window_size=window)
+        server.emit(removed(HOT), layer_group_id=1 - whole, window_size=windows[1 - whole])
+        server.emit(stored(LAST), layer_group_id=whole, window_size=8192)
+        await until_matches(router, LAST, [48])
+        assert await matches(router, HOT) == [48]
+        server.emit(removed(HOT), layer_group_id=whole, window_size=8192)
+        await until_matches(router, HOT, [16])
+        await until_ranks(router, "partial", [False])
+
+
+async def test_a_token_that_is_an_images_digest_keeps_the_text_before_it():
+    event = stored(HOT)
+    event["blocks"][1]["tokens"][3]["token_id"] = "9f" * 32
+    async with polling() as (server, router):
+        server.emit(event)
+        await until_matches(router, HOT, [16])
+        assert await matches(router, [*HOT[:19], 0, *HOT[20:]]) == [16]
+        assert await outcomes(router, "unreadable") == 0
 
 
 async def test_by_default_no_event_is_taken_and_a_chat_gets_one_id_and_no_pin():

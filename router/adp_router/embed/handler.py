@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from adp_router.embed.salts import SaltForm, salt_converter
+from adp_router.embed.signatures import with_three_arguments
 from adp_router.embed.wire import MalformedProbeError, Query, answer, read_query, refusal
 
 logger = logging.getLogger("adp_router.embed")
@@ -22,7 +23,8 @@ _LOAD_FIELDS: dict[str, Callable[[Any], float]] = {
 class ProbeHandler:
     """A function from the body of `POST /v1/probe` to the status and JSON body of its reply.
 
-    `ranks` holds a `probe_prefix_match_length(tokens, lora_task_id, cache_salt_id)` for each rank, in rank order.
+    `ranks` holds a `probe_prefix_match_length(tokens, lora_task_id, cache_salt)` for each rank, in rank order.
+    One that takes no salt is not asked about salted prompts.
     `salt` is the form in which the engine stores a salt. It has no default, because a wrong one fails silently.
     `adapters` gives LoRA task ids by name. It is read at each probe, so the engine may keep it up to date.
     `load` gives the load fields of a rank, from its number.
@@ -32,19 +34,20 @@ class ProbeHandler:
 
     def __init__(
         self,
-        ranks: Sequence[Callable[[list[int], int | None, Any], int]],
+        ranks: Sequence[Callable[..., int]],
         *,
         salt: SaltForm,
         adapters: Mapping[str, int] | None = None,
         load: Callable[[int], Mapping[str, float]] | None = None,
         max_wait_s: float = 5.0,
     ) -> None:
-        self._ranks = tuple(ranks)
-        if not self._ranks or not all(map(callable, self._ranks)):
+        probes = tuple(ranks)
+        if not probes or not all(map(callable, probes)):
             raise ValueError("ranks must hold one callable for each rank, like [manager.probe_prefix_match_length]")
         if not 0 <= max_wait_s <= threading.TIMEOUT_MAX:
             raise ValueError("max_wait_s must be finite and not negative")
         self._convert_salt = salt_converter(salt)
+        self._ranks = [with_three_arguments(probe, salt) for probe in probes]
         self._adapters: Mapping[str, int] = {} if adapters is None else adapters
         self._load = load
         self._max_wait_s = max_wait_s

@@ -27,7 +27,8 @@ class _ServerInfo(msgspec.Struct):
 
 
 class _Token(msgspec.Struct):
-    token_id: Count
+    token_id: Count | str
+    """The V2 manager gives the digest of an image, as text, in place of its token."""
     token_extra_id: int = 0
 
 
@@ -72,6 +73,7 @@ class PolledFeed(Feed):
         self._client = client
         self._block_size = block_size or 0
         self._window = 0
+        self._group: int | None = None
         self._last_ids: dict[int, int] = {}
 
     async def run(self) -> None:
@@ -100,20 +102,32 @@ class PolledFeed(Feed):
             self.apply([None])
             return
         self._check_order(envelope)
-        self._window = max(self._window, envelope.window_size or 0)
-        if not envelope.layer_group_id and (envelope.window_size or self._window) == self._window:
+        if self._follows(envelope):
             self.apply(self._events(envelope))
 
+    def _follows(self, envelope: _Envelope) -> bool:
+        """The first group of layers with the largest window keeps whole prefixes. Its number may be any."""
+        window, group, mirror = envelope.window_size or self._window, envelope.layer_group_id, self.sink.mirror
+        if window > self._window:
+            self._window, self._group = window, None
+            if mirror.block_size is not None:  # the removals of the group that was followed will be passed over
+                mirror.forget(partial=mirror.partial)
+                self.sink.on_change()
+        if window == self._window and self._group is None:
+            self._group = group
+        return window == self._window and group in (None, self._group)
+
     def _check_order(self, envelope: _Envelope) -> None:
-        """An id may follow its rank's last or the server's last: which of the two they count is not documented."""
+        """Each inner rank counts its own events, from 0."""
         number, rank = envelope.event_id, (envelope.attention_dp_rank or 0) % _MAX_INNER_RANKS
         if number is None:
             return
         last = self._last_ids.get(rank)
         if last is not None and number < last:
             self._last_ids.clear()
+            self._window, self._group, last = 0, None, None
             self.restart()
-        if number and number - 1 not in self._last_ids.values() and number != last:
+        if number not in ((0,) if last is None else (last, last + 1)):
             self.lose()
         self._last_ids[rank] = number
 
@@ -135,9 +149,17 @@ class PolledFeed(Feed):
                 yield Stored(
                     aliases=np.array([alias(block.block_hash) for block in blocks], np.uint64),
                     parent=None if data.parent_hash is None else alias(data.parent_hash),
-                    tokens=np.array([token.token_id for block in blocks for token in block.tokens], np.uint32),
+                    tokens=np.array([_id_of(token) for block in blocks for token in block.tokens], np.uint32),
                     block_size=self._block_size,
                     adapter=f"#{blocks[0].lora_id}" if blocks[0].lora_id else None,
                     salt=blocks[0].cache_salt,
-                    extras={at: extra_hash(block.mm_keys) for at, block in enumerate(blocks) if block.mm_keys},
+                    extras={at: extra_hash(media) for at, block in enumerate(blocks) if (media := _media_of(block))},
                 )
+
+
+def _id_of(token: _Token) -> int:
+    return 0 if isinstance(token.token_id, str) else token.token_id
+
+
+def _media_of(block: _Block) -> list[object]:
+    return [*(block.mm_keys or ()), *(token.token_id for token in block.tokens if isinstance(token.token_id, str))]

@@ -5,6 +5,7 @@ import logging
 import os
 import resource
 import time
+from contextlib import suppress
 
 _log = logging.getLogger(__name__)
 
@@ -14,11 +15,17 @@ _LOG_INTERVAL_S = 10.0
 _quiet_until_s = 0.0
 
 
-def keep_files_in_reserve() -> None:
+def raise_file_limit() -> None:
+    with suppress(ValueError, OSError):
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most if most > 0 else 2**16, most))
+
+
+def keep_files_in_reserve(share: float = _SHARE_FOR_REQUESTS) -> None:
     """Raises `OSError` near the limit. The last files are for health checks, and for telling clients 503."""
     lowest_free = os.open(os.devnull, os.O_RDONLY)
     os.close(lowest_free)
-    if 0 < _file_limit() * _SHARE_FOR_REQUESTS <= lowest_free:
+    if 0 < _file_limit() * share <= lowest_free:
         raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
 
 
