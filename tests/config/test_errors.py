@@ -53,6 +53,11 @@ ENDPOINT = [
     ("name: a/0", "name", "letters, digits"),
     ("cache: {source: events, bind: true}", "cache", "address: tcp://"),
     ("cache: {address: '127.0.0.1:5557'}", "cache.address", "like tcp://"),
+    ("cache: {nodes: ['10.0.0.2:5557']}", "cache.nodes[0]", "no port"),
+    ("cache: {source: learned, nodes: [a]}", "cache.nodes", "remove"),
+    ("cache: {address: 'tcp://*:5557', bind: true, nodes: [a]}", "cache.nodes", "remove"),
+    ("discover: {selector: a=b, leader_only: true}", "discover.leader_only", "replica_label and index_label"),
+    ("discover: {selector: a=b}\n        cache: {nodes: [a]}", "cache.nodes", "discover.leader_only"),
     ("cache: {source: learned, url: 'http://127.0.0.1:1'}", "cache.url", "source: probe"),
 ]
 CASES = [

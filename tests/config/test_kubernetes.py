@@ -8,6 +8,7 @@ from ruamel.yaml import YAML
 from adp_router.config.document import Document
 from adp_router.config.load import load_config
 from adp_router.discovery.found import Found, endpoint_of
+from adp_router.fleet.sources import event_sources
 from tests.support.paths import ROOT
 
 FOLDER = ROOT / "configs" / "kubernetes"
@@ -64,3 +65,34 @@ def test_the_sidecar_matches_its_engine_which_stops_last(deployed):
     assert endpoint.url == f"http://{flags['--host']}:{flags['--port']}"
     assert endpoint.ranks == int(flags["--data-parallel-size"])
     assert (endpoint.cache.address, endpoint.cache.replay) == (events["endpoint"], events["replay_endpoint"])
+
+
+def test_the_sidecar_of_a_leader_seeks_each_rank_in_the_pod_that_runs_it(deployed, monkeypatch):
+    (_, front), (_, single) = deployed("front"), deployed("replica")
+    _, group = YAML(typ="safe").load_all(FOLDER / "lws" / "group.yaml")
+    pods = group["spec"]["leaderWorkerTemplate"]
+    leader, worker = pods["leaderTemplate"], pods["workerTemplate"]
+    assert "POD_NAME" in [variable["name"] for variable in leader["spec"]["containers"][0]["env"]]
+    monkeypatch.setenv("POD_NAME", "leader")
+    sidecar = load_config(Document.read(FOLDER / "lws" / "sidecar.yaml"))
+    (endpoint,) = sidecar.pools[0].endpoints
+    engines = {
+        "127.0.0.1": leader["spec"]["initContainers"][0],
+        f"leader-1.{group['metadata']['name']}": worker["spec"]["containers"][0],
+    }
+    published = []
+    for host, engine in engines.items():
+        flags = dict(argument.partition("=")[::2] for argument in engine["args"])
+        first, events = int(flags.get("--data-parallel-start-rank", 0)), json.loads(flags["--kv-events-config"])
+        ports = [int(events[key].removeprefix("tcp://*:")) for key in ("endpoint", "replay_endpoint")]
+        ranks = range(first, first + int(flags["--data-parallel-size-local"]))
+        published += [tuple(f"tcp://{host}:{port + rank}" for port in ports) for rank in ranks]
+    assert [source[:2] for source in event_sources(endpoint, endpoint.ranks, ())] == published
+    assert pods["size"] == len(engines)
+    wanted = {tuple(label.split("=")) for label in front.pools[0].endpoints[0].discover.selector.split(",")}
+    assert [wanted <= pod["metadata"]["labels"].items() for pod in (leader, worker)] == [True, False]
+    assert (sidecar.listen, sidecar.admin, sidecar.pools[0].model) == (
+        single.listen,
+        single.admin,
+        front.pools[0].model,
+    )

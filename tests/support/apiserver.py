@@ -8,6 +8,12 @@ from aiohttp import web
 
 from tests.support.stubs import Stub
 
+LWS = {
+    "replica_label": "leaderworkerset.sigs.k8s.io/group-key",
+    "index_label": "leaderworkerset.sigs.k8s.io/worker-index",
+    "leader_only": True,
+}
+
 
 def pod(name, address, *, ready=True, labels=None, restarts=0, phase="Running", **metadata):
     return {
@@ -20,6 +26,13 @@ def pod(name, address, *, ready=True, labels=None, restarts=0, phase="Running", 
             "initContainerStatuses": [{"restartCount": restarts}],
         },
     }
+
+
+def group_pod(group, index, address, size=2, **options):
+    """As a LeaderWorkerSet names and labels it."""
+    labels = {LWS["replica_label"]: f"key{group}", LWS["index_label"]: str(index)}
+    annotations = {"leaderworkerset.sigs.k8s.io/size": str(size)}
+    return pod(f"group-{group}" + f"-{index}" * bool(index), address, labels=labels, annotations=annotations, **options)
 
 
 def write_kubeconfig(path, cluster, user, namespace):

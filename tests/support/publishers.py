@@ -49,12 +49,13 @@ def batch(*events, time_s=0.0):
 class Publisher:
     """It binds, unless it is to `connect`. Started again after `close`, it is a restarted engine."""
 
-    def __init__(self, *, connect=False, replay=True, kept=1000, topic_in_replay=True):
+    def __init__(self, *, connect=False, replay=True, kept=1000, topic_in_replay=True, context=None):
         self.address = free_address() if connect else "tcp://127.0.0.1:*"
         self.replay_address = "tcp://127.0.0.1:*" if replay else None
         self.replays = []
         """The first batch of each replay that was asked for."""
         self._connect, self._kept, self._topic = connect, kept, [b"kv"] * topic_in_replay
+        self._shared_context = context
 
     @property
     def cache(self):
@@ -62,7 +63,7 @@ class Publisher:
 
     async def start(self):
         self.seq, self._buffer = 0, deque(maxlen=self._kept)
-        self._context = zmq.asyncio.Context()
+        self._context = self._shared_context or zmq.asyncio.Context()
         self._socket, self._replay = self._context.socket(zmq.XPUB), self._context.socket(zmq.ROUTER)
         self._socket.setsockopt(zmq.XPUB_VERBOSE, 1)
         (self._socket.connect if self._connect else self._socket.bind)(self.address)
@@ -77,7 +78,10 @@ class Publisher:
         self._server.cancel()
         with suppress(asyncio.CancelledError):
             await self._server
-        self._context.destroy(linger=0)
+        self._socket.close(linger=0)
+        self._replay.close(linger=0)
+        if self._shared_context is None:
+            self._context.destroy(linger=0)
 
     __aenter__ = start
 

@@ -19,6 +19,7 @@ _SOURCE_OF_KEY = {
     "kubeconfig": "pods",
     "replica_label": "pods",
     "index_label": "pods",
+    "leader_only": "pods",
     "interval": "dns",
 }
 
@@ -54,6 +55,7 @@ class DiscoverConfig(Settings):
     kubeconfig: Text | None = None
     replica_label: _Label | None = None
     index_label: _Label | None = None
+    leader_only: bool = False
     interval: Timeout = 5.0
     max_endpoints: int = Field(256, ge=1, le=4096)
 
@@ -64,4 +66,6 @@ class DiscoverConfig(Settings):
         for key, source in _SOURCE_OF_KEY.items():
             if key in self.model_fields_set and source != self.source:
                 raise invalid(((key,), f"this key is for another source; remove it, or set source: {source}"))
+        if self.leader_only and not (self.replica_label and self.index_label):
+            raise invalid((("leader_only",), "a replica's pods are unknown; add replica_label and index_label"))
         return self

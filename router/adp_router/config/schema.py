@@ -23,6 +23,7 @@ from adp_router.config.sections import (
 from adp_router.config.tenants import TenantsConfig
 from adp_router.config.tls import EndpointTls, ListenerTls
 from adp_router.config.values import (
+    Host,
     HostPort,
     Listen,
     Name,
@@ -38,6 +39,7 @@ from adp_router.config.values import (
 MAX_RANKS = 1024
 Dialect = Literal["vllm", "sglang", "trtllm", "llamacpp", "openai"]
 EngineName = Literal[Dialect, "adp-router"]
+_ZMQ = ("vllm", "sglang")
 _SOURCE_OF_KEY = {"url": "probe", "token": "probe", "address": "events", "replay": "events", "bind": "events"}
 
 
@@ -48,6 +50,7 @@ class CacheConfig(Settings):
     address: ZmqAddress | None = None
     replay: ZmqAddress | None = None
     bind: bool = False
+    nodes: tuple[Host, ...] = Field((), max_length=MAX_RANKS)
     eagle: bool = False
     capacity_tokens: int | None = Field(None, ge=1)
     offload_block_size: int | None = Field(None, ge=1, le=2**24)
@@ -137,7 +140,10 @@ class EndpointConfig(Settings):
                 raise invalid((("cache", key), f"each endpoint's address takes this host's place; write {host} here"))
         if self.discover.replica_label and self.replica:
             raise invalid((("replica",), "discover.replica_label names the replicas; remove one of the two"))
-        if self.discover.index_label and self.ranks is None:
+        if self.cache.nodes:
+            fix = "remove this key, and let discover.leader_only find each replica's own"
+            raise invalid((("cache", "nodes"), f"the endpoints that are found cannot all have the same nodes; {fix}"))
+        if self.discover.index_label and self.ranks is None and not self.discover.leader_only:
             raise invalid((("discover", "index_label"), "the ranks of each pod are unknown; add the key ranks"))
         return self
 
@@ -154,6 +160,12 @@ class EndpointConfig(Settings):
             raise invalid((("cache",), f"{self.engine} publishes no KV events; remove this section"))
         if self.engine == "trtllm" and self.cache.address:
             raise invalid((("cache", "address"), "the events of trtllm are read over HTTP; write {source: events}"))
+        if self.cache.nodes and (self.source == "probe" or self.cache.source == "learned" or self.engine not in _ZMQ):
+            raise invalid((("cache", "nodes"), "only the KV events of vllm and sglang need the nodes; remove this key"))
+        if self.cache.nodes and self.cache.bind:
+            raise invalid(
+                (("cache", "nodes"), "with bind, the ranks of every node come to the router; remove this key")
+            )
         if (self.cache.replay or self.cache.bind) and self.cache.address is None:
             raise invalid((("cache",), "the events' address is missing; add one like address: tcp://127.0.0.1:5557"))
         if self.cache.replay and "*" in self.cache.replay:

@@ -65,6 +65,16 @@ def _check_zmq_address(address: str) -> str:
     return address
 
 
+def _check_host(host: str) -> str:
+    try:
+        if "%" not in host:
+            return str(ipaddress.ip_address(host.strip("[]")))
+    except ValueError:
+        if re.fullmatch(r"[\w-]{1,63}(\.[\w-]{1,63})*\.?", host, re.ASCII):
+            return host
+    raise ValueError("expected a host's name or address; write it with no scheme and no port, like 10.0.0.2")
+
+
 def _check_name(name: str) -> str:
     if not re.fullmatch(r"[\w.:-]{1,128}", name, re.ASCII):
         raise ValueError("this name cannot stand in a header; use letters, digits and . : _ - only")
@@ -89,6 +99,7 @@ Size = Annotated[int, BeforeValidator(_parse_size)]
 Timeout = Annotated[Duration, Field(gt=0)]
 Url = Annotated[str, AfterValidator(_clean_url)]
 ZmqAddress = Annotated[str, AfterValidator(_check_zmq_address)]
+Host = Annotated[str, AfterValidator(_check_host)]
 Name = Annotated[str, AfterValidator(_check_name)]
 Secret = Annotated[str, AfterValidator(_check_secret)]
 Route = Annotated[str, AfterValidator(_check_route)]

@@ -20,6 +20,8 @@ class Found(NamedTuple):
     replica: str | None = None
     position: int | None = None
     """Among the pods of its replica."""
+    nodes: tuple[str, ...] = ()
+    """Of a leader: the addresses of all its replica's pods, in order."""
 
 
 class Source(Protocol):
@@ -46,7 +48,7 @@ def endpoint_of(template: EndpointConfig, found: Found) -> EndpointConfig:
             "replica": template.replica if found.replica is None else prefix + found.replica,
             "first_rank": first_rank,
             "tls": template.tls_in_use,
-            "cache": template.cache.model_copy(update=cache),
+            "cache": template.cache.model_copy(update={**cache, "nodes": found.nodes}),
         }
     )
 

@@ -26,12 +26,17 @@ _MIN_WATCH_S = 1.0
 _T = TypeVar("_T")
 
 
+class _Annotations(msgspec.Struct):
+    group_size: str = msgspec.field(default="", name="leaderworkerset.sigs.k8s.io/size")
+
+
 class _Metadata(msgspec.Struct, rename="camel"):
     name: Annotated[str, msgspec.Meta(pattern=r"^[a-z0-9.-]{0,253}\Z")] = ""
     uid: str = ""
     resource_version: str = ""
     deletion_timestamp: str | None = None
     labels: dict[str, str] | None = None
+    annotations: _Annotations | None = None
     next_page: str | None = msgspec.field(default=None, name="continue")
 
 
@@ -75,6 +80,7 @@ class _Member(NamedTuple):
     replica: str | None
     found: Found | None
     """None while it cannot serve."""
+    group_size: str = ""
 
 
 class Pods:
@@ -134,7 +140,25 @@ class Pods:
         """The pods of a replica step together, so one that is not ready keeps the others out."""
         members = self._members.values()
         stalled = {member.replica for member in members if member.found is None} - {None}
-        return sorted(member.found for member in members if member.found and member.replica not in stalled)
+        ready = sorted(member.found for member in members if member.found and member.replica not in stalled)
+        if not self._config.leader_only:
+            return ready
+        groups: dict[str | None, list[Found]] = {}
+        for found in sorted(ready, key=lambda found: found.position or 0):
+            groups.setdefault(found.replica, []).append(found)
+        groups.pop(None, None)
+        return sorted(_leader(pods) for pods in groups.values() if self._is_whole(pods))
+
+    def _is_whole(self, pods: Sequence[Found]) -> bool:
+        """With a pod missing, ranks would be sought on the wrong nodes."""
+        is_numbered = [found.position for found in pods] == list(range(len(pods)))
+        return is_numbered and self._members[pods[0].name].group_size in ("", str(len(pods)))
+
+
+def _leader(pods: Sequence[Found]) -> Found:
+    """It is a new endpoint when any of the pods is new, since an engine does not outlast the loss of a node."""
+    incarnation = " ".join(found.incarnation for found in pods)
+    return pods[0]._replace(incarnation=incarnation, position=None, nodes=tuple(found.address for found in pods))
 
 
 def _member(pod: _Pod, config: DiscoverConfig) -> _Member:
@@ -149,7 +173,8 @@ def _member(pod: _Pod, config: DiscoverConfig) -> _Member:
         return _Member(replica, None)
     containers = (*(status.container_statuses or ()), *(status.init_container_statuses or ()))
     restarts = sum(container.restart_count for container in containers)
-    return _Member(replica, Found(pod.metadata.name, address, f"{pod.metadata.uid}/{restarts}", replica, position))
+    found = Found(pod.metadata.name, address, f"{pod.metadata.uid}/{restarts}", replica, position)
+    return _Member(replica, found, (pod.metadata.annotations or _Annotations()).group_size)
 
 
 async def _pace(began_s: float) -> None:

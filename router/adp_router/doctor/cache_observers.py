@@ -16,6 +16,7 @@ from adp_router.engines.addresses import EventSource
 from adp_router.engines.client import CallError, Client
 from adp_router.engines.feed import Sink
 from adp_router.engines.zmq_feed import ZmqFeed, replay
+from adp_router.engines.zmq_inbox import open_context
 from adp_router.probe import frames, json_form
 from adp_router.telemetry.tasks import Tasks
 
@@ -23,6 +24,7 @@ _MIRROR_BYTES = 64 * 2**20
 _POLL_S = 0.02
 _JOIN_S = 0.2  # for a subscription to reach its publisher
 _BEYOND_ANY_BATCH = 2**62
+_REPLAYS_AT_ONCE = 256  # or a low limit on open files would pass for silence
 
 
 class CacheObserver(Protocol):
@@ -50,14 +52,15 @@ class Probe:
 class Subscription:
     """Mirrors of our own, of the events from now on."""
 
-    def __init__(self, model: str, sources: Sequence[EventSource], stack: AsyncExitStack) -> None:
+    def __init__(self, model: str, sources: Sequence[EventSource], stack: AsyncExitStack, *, eagle: bool) -> None:
         """Raises `zmq.ZMQError` if an address cannot be used."""
         self._table = BlockTable(_MIRROR_BYTES)
-        self._context = zmq.Context()
+        self._context = open_context()
         self._feeds = []
         stack.callback(self._context.destroy, linger=0)
         for source in sources:
             sink = Sink(Mirror(self._table, model), *[lambda *_: None] * 4)
+            sink.mirror.has_draft_model = eagle
             self._feeds.append(feed := ZmqFeed(sink, source._replace(replay=None), self._context))
             stack.callback(feed.close)
         tasks = Tasks()
@@ -69,10 +72,14 @@ class Subscription:
     def block_size(self) -> int | None:
         return self._feeds[0].sink.mirror.block_size
 
+    @property
+    def unconnected(self) -> list[EventSource]:
+        return [feed.source for feed in self._feeds if not feed.is_connected]
+
     async def join(self, timeout_s: float) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
-                while not all(feed.is_connected for feed in self._feeds):  # noqa: ASYNC110 - feeds have no event
+                while self.unconnected:  # noqa: ASYNC110 - feeds have no event
                     await asyncio.sleep(_POLL_S)
         await asyncio.sleep(_JOIN_S)
 
@@ -89,12 +96,13 @@ async def silent_replays(sources: Sequence[EventSource]) -> list[str]:
 
     async def answers(address: str) -> bool:
         with suppress(zmq.ZMQError):
-            async with aclosing(replay(context, address, _BEYOND_ANY_BATCH)) as batches:
+            async with at_once, aclosing(replay(context, address, _BEYOND_ANY_BATCH)) as batches:
                 return await anext(batches, None) is not None
         return False
 
+    at_once = asyncio.Semaphore(_REPLAYS_AT_ONCE)
     addresses = [source.replay for source in sources if source.replay is not None]
-    with zmq.Context() as context:
+    with open_context() as context:
         answered = await asyncio.gather(*map(answers, addresses))
     return [address for address, has_answered in zip(addresses, answered, strict=True) if not has_answered]
 

@@ -1,5 +1,6 @@
 """Finds the observer for an endpoint's source of cache knowledge, and says what is wrong with that source."""
 
+import errno
 import ssl
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
@@ -17,7 +18,9 @@ from adp_router.doctor.subject import Subject
 from adp_router.engines.addresses import EventSource
 from adp_router.engines.client import CallError, Client
 from adp_router.engines.shapes import shaped
-from adp_router.fleet.feeds import event_sources
+from adp_router.engines.zmq_inbox import FILES_FIX
+from adp_router.fleet.budget import shortfall
+from adp_router.fleet.sources import NODES_FIX, event_sources, missing_nodes
 
 _EVENT_FLAGS = {
     "vllm": """start vLLM with --kv-events-config '{"enable_kv_cache_events": true, "publisher": "zmq", ...}'""",
@@ -87,7 +90,9 @@ async def open_events(
     is_polled = endpoint.engine == "trtllm" and endpoint.source == "events"
     if not sources and not is_polled:
         return Source("events", None, [_without_events(endpoint)])
-    findings = await _check_replay(sources)
+    if advice := missing_nodes(endpoint, subject.ranks, subject.facts.event_sources):
+        return Source("events", None, [failure("events", *advice)])
+    findings = [*await _check_replay(sources), *_check_room(subject, config)]
     fix = _EVENT_FLAGS[endpoint.engine]
     fix += ", and let nothing else read /kv_cache_events" if is_polled else ", and check cache.address and cache.bind"
     if is_polled or sources[0].bind:  # there can be only one reader, and it is the router
@@ -97,10 +102,13 @@ async def open_events(
             reason = "reading them would take them from the router, and none was found running"
             return Source("events", None, [skipped("events", reason, "start the router, and run doctor beside it")])
     try:
-        subscription = Subscription(subject.model, sources, stack)
+        subscription = Subscription(subject.model, sources, stack, eagle=endpoint.cache.eagle)
     except zmq.ZMQError as error:
         return Source("events", None, [_cannot_subscribe(error), *findings])
     await subscription.join(wait_s)
+    if 0 < len(apart := subscription.unconnected) < len(sources) and not sources[0].bind:
+        verdict = f"{len(apart)} of {len(sources)} ranks publish none where they are sought, as at {apart[0].address}"
+        return Source("events", None, [failure("events", verdict, f"if it has several nodes, {NODES_FIX}"), *findings])
     return Source("events", subscription, findings, sources[0].address, fix)
 
 
@@ -128,7 +136,16 @@ def _cannot_subscribe(error: zmq.ZMQError) -> Finding:
     if error.errno == zmq.EADDRINUSE:
         verdict = f"their address is taken, and not by a router on admin.listen ({error})"
         return warning("events", verdict, "give doctor the running router's configuration, or free the port")
-    return failure("events", f"no events: {error}", "correct cache.address and cache.bind")
+    fix = FILES_FIX if error.errno == errno.EMFILE else "correct cache.address and cache.bind"
+    return failure("events", f"no events: {error}", fix)
+
+
+def _check_room(subject: Subject, config: Config) -> list[Finding]:
+    """Of this endpoint alone. The router warns of all together."""
+    tokens, block_size = subject.facts.capacity_tokens, subject.facts.block_size
+    caches = [(tokens, block_size)] * subject.ranks if tokens and block_size else []
+    advice = shortfall(caches, config.limits.mirror_memory)
+    return [warning("events", *advice)] if advice else []
 
 
 async def _check_replay(sources: Sequence[EventSource]) -> list[Finding]:

@@ -1,18 +1,22 @@
 """Where the router finds the event sockets that an engine announces.
 
-Only ports are taken from the announcement, and the host is that of the endpoint's URL: an endpoint cannot send the
-router to another host.
+The host is that of the endpoint's URL, unless a rank has bound its node's own address on a private network. So an
+endpoint cannot send the router to a name, to the internet, to a link-local service, or to the router's own loopback.
 """
 
+import ipaddress
 import re
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from adp_router.config.values import HostPort
+from adp_router.config.values import HostPort, parse_host_port
 
 _TCP_ADDRESS = re.compile(r"tcp://\[?(.*?)\]?:(\d{1,5})\*?")
 _ANY_HOST = ("*", "0.0.0.0", "::", "")
 _MAX_PORT = 65535
+_PRIVATE = tuple(
+    map(ipaddress.ip_network, ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "fc00::/7"))
+)
 
 
 class EventSource(NamedTuple):
@@ -20,6 +24,18 @@ class EventSource(NamedTuple):
     replay: str | None
     bind: bool
     """The engine connects, so the subscriber has to listen."""
+    node: int = 0
+    nodes: int = 1
+    """If the engine tells: the rank is on that one of so many nodes, whose hosts it does not name."""
+
+    def on(self, host: str) -> "EventSource":
+        """The same ports on another host."""
+        replay = self.replay and tcp_address(host, host_and_port(self.replay).port)
+        return self._replace(address=tcp_address(host, host_and_port(self.address).port), replay=replay)
+
+
+def host_and_port(address: str) -> HostPort:
+    return parse_host_port(address.removeprefix("tcp://"))
 
 
 def tcp_address(host: str, port: int) -> str:
@@ -35,10 +51,34 @@ def event_source(url: str, events: str, replay: str | None, *, engine_binds: boo
     return EventSource(address, _seen_from_here(replay or "", host), bind=not engine_binds)
 
 
-def _seen_from_here(address: str, host: str) -> str | None:
+def announced_at(address: str) -> HostPort | None:
     found = _TCP_ADDRESS.fullmatch(address)
-    if found is None or not 0 < int(found[2]) <= _MAX_PORT:
+    return HostPort(found[1], int(found[2])) if found and 0 < int(found[2]) <= _MAX_PORT else None
+
+
+def bound_source(url: str, events: HostPort, replay: str | None) -> EventSource | None:
+    """Of a rank that has bound the address `events` of its own node."""
+    host = urlsplit(url).hostname or ""
+    if events.is_loopback and not HostPort(host, 0).is_loopback:
         return None
-    if found[1] not in _ANY_HOST and HostPort(found[1], 0).is_loopback != HostPort(host, 0).is_loopback:
+    if _is_private(events.host):
+        host = events.host
+    replay_at = announced_at(replay or "")
+    if replay_at is not None and replay_at.is_loopback and not HostPort(host, 0).is_loopback:
+        replay_at = None
+    return EventSource(tcp_address(host, events.port), replay_at and tcp_address(host, replay_at.port), bind=False)
+
+
+def _is_private(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return "%" not in host and any(address in network for network in _PRIVATE)
+
+
+def _seen_from_here(address: str, host: str) -> str | None:
+    found = announced_at(address)
+    if found is None or (found.host not in _ANY_HOST and found.is_loopback != HostPort(host, 0).is_loopback):
         return None
-    return tcp_address(host, int(found[2]))
+    return tcp_address(host, found.port)

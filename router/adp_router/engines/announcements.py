@@ -7,7 +7,7 @@ from typing import Annotated, NamedTuple
 import msgspec
 
 from adp_router.config.schema import MAX_RANKS
-from adp_router.engines.addresses import EventSource, event_source
+from adp_router.engines.addresses import EventSource, announced_at, bound_source, event_source
 from adp_router.engines.shapes import Positive, RankCount, shaped
 
 _Port = Annotated[int, msgspec.Meta(ge=1, le=65535)]
@@ -42,12 +42,15 @@ class _EventsFlag(msgspec.Struct):
 class _ServerInfo(msgspec.Struct):
     kv_events: _Events | None = None
     kv_events_config: object = None
+    nnodes: Positive | None = None
+    pp_size: Positive | None = None
 
 
 def of_vllm(url: str, kv_event_sources: object) -> Announcement:
     """From the reply of that route. Raises `CallError`."""
     publishers = shaped(kv_event_sources, dict[int, _Publisher])
-    sources = [_vllm_source(url, publishers[rank]) for rank in sorted(publishers)[:MAX_RANKS]]
+    are_picked = _ports_are_picked(publishers)
+    sources = [_vllm_source(url, publishers[rank], is_picked=are_picked) for rank in sorted(publishers)[:MAX_RANKS]]
     return Announcement(len(sources) or None, None, _all_or_none(sources))
 
 
@@ -67,16 +70,33 @@ def of_sglang(url: str, server_info: object, ranks: int) -> Announcement:
         )
         for rank in range(ranks)
     ]
-    return Announcement(ranks, events.block_size, _all_or_none(sources))
+    nodes = info.nnodes or 1
+    publishing = max(nodes // (info.pp_size or 1), 1)  # the nodes of the first pipeline stage
+    placed = [one and one._replace(node=rank * publishing // ranks, nodes=nodes) for rank, one in enumerate(sources)]
+    return Announcement(ranks, events.block_size, _all_or_none(placed))
 
 
 def _all_or_none(sources: list[EventSource | None]) -> Sequence[EventSource]:
     return tuple(filter(None, sources)) if all(sources) else ()
 
 
-def _vllm_source(url: str, publisher: _Publisher) -> EventSource | None:
+def _ports_are_picked(publishers: dict[int, _Publisher]) -> bool:
+    """Given `tcp://*:0`, a rank binds its node's address and any port, and announces those.
+
+    That looks like an address to which it connects, except that those are one host's ports, offset by the rank.
+    A single rank is taken to bind unless it names loopback, the only place where the router would listen for it.
+    """
+    found = [(rank, at) for rank, one in publishers.items() if (at := announced_at(one.endpoint))]
+    if len(found) == 1:
+        return not found[0][1].is_loopback
+    return len({(at.host, at.port - rank) for rank, at in found}) > 1
+
+
+def _vllm_source(url: str, publisher: _Publisher, *, is_picked: bool) -> EventSource | None:
     if publisher.publisher != "zmq" or not publisher.enable_kv_cache_events:
         return None
+    if is_picked and (bound := announced_at(publisher.endpoint)) and bound.host not in ("*", "::", "0.0.0.0"):
+        return bound_source(url, bound, publisher.replay_endpoint)
     engine_binds = "*" in publisher.endpoint or "::" in publisher.endpoint
     return event_source(url, publisher.endpoint, publisher.replay_endpoint, engine_binds=engine_binds)
 

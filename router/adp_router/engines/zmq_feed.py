@@ -10,7 +10,7 @@ or lack its end, and the feed asks again from where it stands.
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing, contextmanager
+from contextlib import ExitStack, aclosing, contextmanager
 from enum import Enum, auto
 from typing import NamedTuple
 from uuid import uuid4
@@ -23,6 +23,7 @@ from adp_router.engines.addresses import EventSource
 from adp_router.engines.events import Decoder
 from adp_router.engines.feed import Feed, Sink
 from adp_router.engines.zmq_inbox import Context, Socket, open_socket, receive, watching
+from adp_router.telemetry.shortage import is_shortage
 
 _END = 2**64 - 1
 _REPLAY_TIMEOUT_S = 2.0
@@ -72,23 +73,20 @@ class ZmqFeed(Feed):
         """Digests of replayed batches, which the stream may bring again."""
         self._strangers = 0
         """Connections that failed their handshake, such as a TCP health check's. Their end is not the engine's."""
-        self._socket = open_socket(context, zmq.SUB, source.address)
         monitor_address = f"inproc://{uuid4()}"
-        self._socket.monitor(monitor_address, _CONNECTION_EVENTS)
-        self._monitor = open_socket(context, zmq.PAIR, monitor_address, _MAX_CONNECTION_EVENTS)
-        self._monitor.connect(monitor_address)
-        self._socket.subscribe(b"")
-        try:
+        with ExitStack() as stack:
+            self._socket = stack.enter_context(open_socket(context, zmq.SUB, source.address))
+            self._monitor = stack.enter_context(open_socket(context, zmq.PAIR, monitor_address, _MAX_CONNECTION_EVENTS))
+            self._socket.monitor(monitor_address, _CONNECTION_EVENTS)
+            stack.callback(self._socket.disable_monitor)
+            self._monitor.connect(monitor_address)
+            self._socket.subscribe(b"")
             (self._socket.bind if source.bind else self._socket.connect)(source.address)
-        except zmq.ZMQError:
-            self.close()
-            raise
+            self._sockets = stack.pop_all()
 
     def close(self) -> None:
         if not self._socket.closed:
-            self._socket.disable_monitor()
-            self._monitor.close()
-            self._socket.close()
+            self._sockets.close()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -188,7 +186,13 @@ class ZmqFeed(Feed):
 
     async def _catch_up(self) -> None:
         for _ in range(_MAX_REPLAYS):
-            match await self._replay():
+            try:
+                replayed = await self._replay()
+            except zmq.ZMQError as error:
+                if not is_shortage(OSError(error.errno, error.strerror)):
+                    raise
+                break
+            match replayed:
                 case _Replayed.ALL:
                     return
                 case _Replayed.ANOTHER_ENGINE:

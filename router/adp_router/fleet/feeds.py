@@ -1,35 +1,41 @@
 """Starts and stops the event feeds of a fleet's ranks, and keeps their snapshots."""
 
 import asyncio
+import errno
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import product, zip_longest
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import zmq
 
 from adp_router.cache.kernels import ALIAS, PARENT
 from adp_router.cache.keys import Lookahead
-from adp_router.config.schema import EndpointConfig
-from adp_router.config.values import parse_host_port
-from adp_router.engines.addresses import EventSource, tcp_address
+from adp_router.engines.addresses import EventSource
 from adp_router.engines.client import Client
 from adp_router.engines.events import ReuseEvent
 from adp_router.engines.feed import Feed, Sink
+from adp_router.engines.nodes import Nodes
 from adp_router.engines.trtllm import PolledFeed
 from adp_router.engines.zmq_feed import Position, ZmqFeed
-from adp_router.engines.zmq_inbox import Context
+from adp_router.engines.zmq_inbox import FILES_FIX, Context
 from adp_router.fleet import snapshots
 from adp_router.fleet.fleet import Fleet
 from adp_router.fleet.ranks import GONE, Endpoint, Rank
+from adp_router.fleet.sources import NODES_FIX, event_sources, missing_nodes
 from adp_router.reuse.hybrid import GroupRemoved
 from adp_router.telemetry.metrics import Metrics
+from adp_router.telemetry.shortage import keep_files_in_reserve
 from adp_router.telemetry.tasks import Tasks
 
 _log = logging.getLogger(__name__)
 
 _BLOCKS_A_TURN = 5_000  # saved or restored in one turn of the loop
+_RANKS_A_TURN = 32
+_LOOKS_TO_WARN = 5
+_SHARE_OF_FILES = 0.5  # the rest are for replays and requests
 
 
 class Feeds:
@@ -44,29 +50,32 @@ class Feeds:
         self._saved: dict[Rank, Position] = {}
         self._refused: set[Rank] = set()
         self._saving = asyncio.Lock()
+        self._nodes: WeakKeyDictionary[Endpoint, Nodes] = WeakKeyDictionary()
+        self._looks_apart: WeakKeyDictionary[Endpoint, int] = WeakKeyDictionary()
+        self._is_refresh_due = False
         fleet.watchers.append(self._silence_gone)
 
     async def follow(self, endpoint: Endpoint, client: Client, announced: Sequence[EventSource]) -> None:
         """Bring the endpoint's feeds in line with its ranks, its configuration and the addresses that it announced."""
-        for rank in [rank for rank in self.of_rank if rank.index == GONE]:
-            await self._stop(rank)
+        gone = [rank for rank in self.of_rank if rank.index == GONE]
+        await self._stop(gone)
+        for rank in gone:
             await self._discard_snapshot(rank)
         self._refused = {rank for rank in self._refused if rank.index != GONE}
-        sources = event_sources(endpoint.config, len(endpoint.ranks), announced)
-        for rank, source in zip_longest(endpoint.ranks, sources):
-            if rank.index == GONE:
-                continue
-            if endpoint.config.engine == "trtllm":
-                if rank.source == "events" or endpoint.config.source != "events" or not endpoint.healthy:
-                    continue
-                self._start(rank, PolledFeed(self._sink(rank), client, endpoint.block_size))
-                continue
-            feed = self.of_rank.get(rank)
-            if source != (feed.source if isinstance(feed, ZmqFeed) else None):
-                await self._stop(rank)
-                if source is not None and rank.index != GONE:
-                    await self._subscribe(rank, source)
-                self._fleet.refresh()
+        if endpoint.config.engine == "trtllm":
+            for rank in endpoint.ranks:
+                if rank.source != "events" and endpoint.config.source == "events" and endpoint.healthy:
+                    self._start(rank, PolledFeed(self._sink(rank), client, endpoint.block_size))
+            return
+        wanted = await self._sources(endpoint, announced)
+        changed = [rank for rank, source in wanted.items() if source != self._source_of(rank)]
+        await self._stop(changed)
+        for count, rank in enumerate(changed, 1):
+            if (source := wanted[rank]) is not None and rank.index != GONE:
+                await self._subscribe(rank, source)
+            if not count % _RANKS_A_TURN:
+                await asyncio.sleep(0)
+        self._warn_of_nodes(endpoint, announced)
 
     async def save(self) -> None:
         if self._folder is None:
@@ -79,15 +88,46 @@ class Feeds:
     async def close(self) -> None:
         await self._tasks.close()
         await self.save()
-        for rank in list(self.of_rank):
-            await self._stop(rank)
+        await self._stop(list(self.of_rank))
+
+    async def _sources(self, endpoint: Endpoint, announced: Sequence[EventSource]) -> dict[Rank, EventSource | None]:
+        """A rank on a node whose name has never been resolved has none."""
+        if not endpoint.config.cache.nodes or not endpoint.ranks:
+            return dict(zip_longest(endpoint.ranks, event_sources(endpoint.config, len(endpoint.ranks), announced)))
+        if (nodes := self._nodes.get(endpoint)) is None:
+            nodes = self._nodes[endpoint] = Nodes(endpoint.config.cache.nodes, self._tasks)
+        await nodes.look_again()
+        sources = event_sources(endpoint.config, len(endpoint.ranks), announced)
+        return dict(zip_longest(endpoint.ranks, map(nodes.locate, sources)))
+
+    def _source_of(self, rank: Rank) -> EventSource | None:
+        feed = self.of_rank.get(rank)
+        return feed.source if isinstance(feed, ZmqFeed) else None
+
+    def _warn_of_nodes(self, endpoint: Endpoint, announced: Sequence[EventSource]) -> None:
+        """vLLM does not say that it has several nodes. It shows only in ranks that stay apart while others connect."""
+        feeds = {rank: feed for rank in endpoint.ranks if isinstance(feed := self.of_rank.get(rank), ZmqFeed)}
+        apart = [(rank, feed) for rank, feed in feeds.items() if not feed.is_connected and not feed.source.bind]
+        advice = missing_nodes(endpoint.config, len(endpoint.ranks), announced) if feeds else None
+        is_split = endpoint.healthy and 0 < len(apart) < len(feeds)
+        if advice is None and not is_split:
+            self._looks_apart.pop(endpoint, None)
+            return
+        looks = self._looks_apart[endpoint] = self._looks_apart.get(endpoint, 0) + 1
+        if advice is not None and looks == 1:
+            _log.warning("Endpoint %s is mirrored only in part: %s; %s.", endpoint.name, *advice)
+        elif advice is None and looks == _LOOKS_TO_WARN:
+            message = "No KV events of %s and %d more rank(s) are at %s. If the replica has several nodes, %s."
+            _log.warning(message, apart[0][0].id, len(apart) - 1, apart[0][1].source.address, NODES_FIX)
 
     async def _subscribe(self, rank: Rank, source: EventSource) -> None:
         try:
+            keep_files_in_reserve(_SHARE_OF_FILES)
             feed = ZmqFeed(self._sink(rank), source, self._context)
-        except zmq.ZMQError as error:
+        except (zmq.ZMQError, OSError) as error:
             if rank not in self._refused:
-                _log.warning("The KV events of %s cannot be read, so its cache is learned: %s.", rank.id, error)
+                fix = f"; {FILES_FIX}" if error.errno == errno.EMFILE else ""
+                _log.warning("The KV events of %s cannot be read, so its cache is learned: %s%s.", rank.id, error, fix)
             self._refused.add(rank)
             self._fleet.detach_mirror(rank)
             return
@@ -110,22 +150,35 @@ class Feeds:
     def _start(self, rank: Rank, feed: Feed) -> None:
         self.of_rank[rank] = feed
         self._task_of[rank] = self._tasks.keep(feed.follow)
-        self._fleet.refresh()
+        self._refresh_soon()
 
-    async def _stop(self, rank: Rank) -> None:
-        feed = self.of_rank.pop(rank, None)
-        if feed is None:
+    async def _stop(self, ranks: Sequence[Rank]) -> None:
+        feeds = {rank: self.of_rank.pop(rank) for rank in ranks if rank in self.of_rank}
+        if not feeds:
             return
-        task = self._task_of.pop(rank)
-        task.cancel()
-        self._fleet.detach_mirror(rank)
+        tasks = [self._task_of.pop(rank) for rank in feeds]
+        for rank, task in zip(feeds, tasks, strict=True):
+            task.cancel()
+            self._fleet.detach_mirror(rank)
+            self._saved.pop(rank, None)
         self._fleet.refresh()
-        self._saved.pop(rank, None)
         try:
-            await asyncio.wait([task])
+            await asyncio.wait(tasks)
         finally:
-            if isinstance(feed, ZmqFeed):
-                feed.close()
+            for feed in feeds.values():
+                if isinstance(feed, ZmqFeed):
+                    feed.close()
+
+    def _refresh_soon(self) -> None:
+        """A refresh goes over all ranks, and all may ask for one in the same turn of the loop."""
+
+        def refresh() -> None:
+            self._is_refresh_due = False
+            self._fleet.refresh()
+
+        if not self._is_refresh_due:
+            self._is_refresh_due = True
+            asyncio.get_running_loop().call_soon(refresh)
 
     def _sink(self, rank: Rank) -> Sink:
         fleet = self._fleet
@@ -140,7 +193,7 @@ class Feeds:
             reuse = fleet.start_reuse()
             lookaheads, is_placed = reuse.lookaheads, reuse.apply(rank, event)
             if reuse.lookaheads != lookaheads:  # a sidecar has to ask its fronts for other keys
-                fleet.refresh()
+                self._refresh_soon()
             return is_placed
 
         def lose_reuse(has_restarted: bool) -> None:
@@ -154,7 +207,7 @@ class Feeds:
         return Sink(
             mirror=mirror,
             on_outcome=lambda outcome, count: self._metrics.kv_events(fleet.name, rank.id, outcome).inc(count),
-            on_change=fleet.refresh,
+            on_change=self._refresh_soon,
             on_forget=lambda: fleet.forget_learned(rank),
             on_adapter=add_adapter,
             on_reuse=apply_reuse,
@@ -214,20 +267,3 @@ class Feeds:
         mirror.lookahead = Lookahead(state.lookahead_tokens, state.reads_last)
         mirror.block_size, mirror.partial = state.block_size, state.partial
         feed.position, feed.decoder.group = Position(state.seq, state.digest), state.group
-
-
-def event_sources(config: EndpointConfig, ranks: int, announced: Sequence[EventSource]) -> Sequence[EventSource]:
-    """Where the router reads each rank's ZMQ events. Empty if it reads none."""
-    cache = config.cache
-    if cache.address is not None:
-        return [
-            EventSource(_offset(cache.address, rank), cache.replay and _offset(cache.replay, rank), cache.bind)
-            for rank in range(ranks)
-        ]
-    may_subscribe = config.source == "events" or (cache.source is None and config.source == "learned")
-    return announced if may_subscribe and len(announced) == ranks else ()
-
-
-def _offset(address: str, rank: int) -> str:
-    host, port = parse_host_port(address.removeprefix("tcp://"))
-    return tcp_address(host, port + rank)

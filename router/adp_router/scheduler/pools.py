@@ -6,12 +6,11 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from ssl import SSLContext
 
-import zmq.asyncio
-
 from adp_router.cache.table import BlockTable
 from adp_router.config.schema import Config
 from adp_router.config.tls import EndpointTls
 from adp_router.engines.client import open_session
+from adp_router.engines.zmq_inbox import open_context
 from adp_router.fleet.budget import BudgetWatch
 from adp_router.messages.catalog import Catalog
 from adp_router.observe.requests import RequestTelemetry
@@ -38,7 +37,7 @@ class Pools:
         self.watchers: list[Callable[[], None]] = []
         """Called after each change of a pool, when the catalog is up to date."""
         session = open_session(config.timeouts.idle_connection)
-        self._shared = Shared(self.router_id, self.table, session, zmq.asyncio.Context(), telemetry.metrics, clock)
+        self._shared = Shared(self.router_id, self.table, session, open_context(), telemetry.metrics, clock)
         self._tasks = Tasks()
         self._leaving: set[Pool] = set()
         self._has_started = self._has_looked = False

@@ -1,0 +1,143 @@
+# The engine's pods talk to each other on ports of their own choosing, and the sidecar reads the workers' KV events.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: groups-reach-themselves
+spec:
+  podSelector:
+    matchLabels: {leaderworkerset.sigs.k8s.io/name: group}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {leaderworkerset.sigs.k8s.io/name: group}
+---
+apiVersion: leaderworkerset.x-k8s.io/v1
+kind: LeaderWorkerSet
+metadata:
+  name: group
+spec:
+  replicas: 2
+  leaderWorkerTemplate:
+    size: 2
+    restartPolicy: RecreateGroupOnPodRestart
+    leaderTemplate:
+      metadata:
+        labels: {app.kubernetes.io/name: adp-router, app.kubernetes.io/component: replica}
+      spec:
+        serviceAccountName: replica
+        enableServiceLinks: false
+        terminationGracePeriodSeconds: 350  # the preStop sleep, timeouts.drain, and time for the engine to stop
+        securityContext: &restricted
+          runAsNonRoot: true
+          runAsUser: 65532
+          runAsGroup: 65532
+          fsGroup: 65532
+          seccompProfile: {type: RuntimeDefault}
+        # Kubernetes stops a restartable init container only after the others have ended. So the engine is one: it goes
+        # on serving until the router has drained its streams.
+        initContainers:
+          - name: engine
+            image: vllm/vllm-openai
+            restartPolicy: Always
+            command: [vllm, serve]
+            args:
+              - Qwen/Qwen3-30B-A3B
+              - --host=127.0.0.1  # every request comes through the router
+              - --port=8000
+              - --data-parallel-size=8
+              - --data-parallel-size-local=4
+              - --data-parallel-address=$(POD_IP)
+              - --enable-expert-parallel
+              - --enable-prefix-caching
+              - --enable-prompt-tokens-details
+              - &events >-
+                --kv-events-config={"enable_kv_cache_events": true, "publisher": "zmq",
+                "endpoint": "tcp://*:5557", "replay_endpoint": "tcp://*:5600"}
+            env: &environment
+              - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+              - {name: HOME, value: /cache}
+              - {name: USER, value: vllm}  # the image has no name for this user id
+              - {name: HF_TOKEN, valueFrom: {secretKeyRef: {name: hub, key: token, optional: true}}}
+            startupProbe:
+              exec:
+                command: [python3, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/health')"]
+              timeoutSeconds: 10
+              failureThreshold: 360  # an hour to fetch and load the model
+            livenessProbe:
+              exec:
+                command: [python3, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/health')"]
+              timeoutSeconds: 10
+              failureThreshold: 6
+            resources: &gpus
+              requests: {cpu: "8", memory: 64Gi}
+              limits: {nvidia.com/gpu: 4}
+            securityContext: &confined
+              allowPrivilegeEscalation: false
+              readOnlyRootFilesystem: true
+              capabilities: {drop: [ALL]}
+            volumeMounts: &mounts
+              - {name: engine-cache, mountPath: /cache}
+              - {name: engine-scratch, mountPath: /tmp}
+              - {name: shared-memory, mountPath: /dev/shm}
+        containers:
+          - name: router
+            image: adp-router
+            ports:
+              - {name: http, containerPort: 8080}
+              - {name: admin, containerPort: 8081}
+            env:
+              - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+              - {name: PEER_TOKEN, valueFrom: {secretKeyRef: {name: tokens, key: peer}}}
+              - {name: READ_TOKEN, valueFrom: {secretKeyRef: {name: tokens, key: read}}}
+              - {name: ADMIN_TOKEN, valueFrom: {secretKeyRef: {name: tokens, key: admin}}}
+            startupProbe: {httpGet: {path: /healthz, port: admin}, periodSeconds: 2, failureThreshold: 90}
+            livenessProbe: {httpGet: {path: /healthz, port: admin}, timeoutSeconds: 5, failureThreshold: 6}
+            readinessProbe: {httpGet: {path: /readyz, port: admin}, periodSeconds: 2, timeoutSeconds: 2}
+            lifecycle:
+              preStop: {sleep: {seconds: 10}}  # until the fronts have heard that the pod is going
+            resources:
+              requests: {cpu: "1", memory: 1Gi}
+              limits: {memory: 3Gi}  # no limit on CPU: throttling would make probes miss their deadline
+            securityContext: *confined
+            volumeMounts:
+              - {name: config, mountPath: /etc/adp-router, readOnly: true}
+              - {name: scratch, mountPath: /tmp}
+              - {name: snapshots, mountPath: /var/lib/adp-router}
+        volumes:
+          - {name: config, configMap: {name: group-sidecar}}
+          - {name: scratch, emptyDir: {sizeLimit: 1Gi}}
+          - {name: snapshots, emptyDir: {sizeLimit: 1Gi}}  # outlasts a restart of the router, as the engine's cache does
+          - {name: engine-cache, emptyDir: {}}
+          - {name: engine-scratch, emptyDir: {}}
+          - {name: shared-memory, emptyDir: {medium: Memory, sizeLimit: 16Gi}}
+    workerTemplate:
+      metadata:
+        labels: {app.kubernetes.io/name: adp-router, app.kubernetes.io/component: worker}  # fronts pass these over
+      spec:
+        serviceAccountName: replica
+        enableServiceLinks: false
+        terminationGracePeriodSeconds: 350
+        securityContext: *restricted
+        containers:
+          - name: engine
+            image: vllm/vllm-openai
+            command: [vllm, serve]
+            args:
+              - Qwen/Qwen3-30B-A3B
+              - --headless
+              - --data-parallel-size=8
+              - --data-parallel-size-local=4
+              - --data-parallel-start-rank=4
+              - --data-parallel-address=$(LWS_LEADER_ADDRESS)
+              - --enable-expert-parallel
+              - --enable-prefix-caching
+              - *events
+            env: *environment
+            resources: *gpus
+            securityContext: *confined
+            volumeMounts: *mounts
+        volumes:
+          - {name: engine-cache, emptyDir: {}}
+          - {name: engine-scratch, emptyDir: {}}
+          - {name: shared-memory, emptyDir: {medium: Memory, sizeLimit: 16Gi}}
