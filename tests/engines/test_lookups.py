@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack
 import numpy as np
 import pytest
 
-from adp_router.cache.keys import Lookahead
+from adp_router.cache.keys import Lookahead, Prompt, Scope
 from adp_router.probe import frames, rounds
 from tests.support.mirrors import Mirrored, until_ranks
 from tests.support.paths import DATA
@@ -83,6 +83,14 @@ async def test_keys_that_look_ahead_outlast_a_restart(tmp_path):
                 await until_ranks(router, "connected", [True])
                 predicted += await predict_each(router, router, rank, part)
     assert predicted == [row["hit"] for row in rows]
+
+
+def test_a_match_that_a_front_has_found_does_not_lose_a_second_block():
+    rank, tokens = Mirrored(), np.array([32])
+    rank.mirror.has_draft_model = True
+    rank.take(batch(stored(ids(49))))
+    rank.mirror.rule.match(rank.table, np.array([rank.mirror.lane]), Prompt.unread(Scope("smol"), 49), "smol", tokens)
+    assert tokens.tolist() == [rank.match(ids(49))] == [32]
 
 
 def test_blocks_that_were_named_by_another_rule_are_given_up():

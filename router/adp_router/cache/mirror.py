@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from adp_router.cache.kernels import Keys
 from adp_router.cache.keys import NO_LOOKAHEAD, Lookahead, Prompt, Scope, Tokens, block_keys
-from adp_router.cache.table import NO_LANE, BlockTable
+from adp_router.cache.table import BlockTable
 
 
 @dataclass(slots=True)
@@ -53,14 +53,15 @@ class MatchRule(NamedTuple):
     def match(
         self, table: BlockTable, lanes: NDArray[np.int64], prompt: Prompt, model: str, tokens: NDArray[np.int64]
     ) -> None:
-        """Set `tokens[i]` to the hit that the rank mirrored in `lanes[i]` would have. The table does not change."""
+        """Raise `tokens[i]` to the hit that the rank mirrored in `lanes[i]` would have. The table does not change."""
         keys = prompt.keys(self.block_size, model, self.lookahead)
+        held = tokens.copy() if self.drops_last_block else tokens
         if self.block_size == 1:  # a radix tree's tokens, of which a walk would look up too many
-            table.bisect_matches(lanes, keys, tokens)
+            table.bisect_matches(lanes, keys, held)
         else:
-            table.extend_matches(lanes, keys, self.block_size, tokens)
+            table.extend_matches(lanes, keys, self.block_size, held)
         if self.drops_last_block:
-            tokens[(lanes != NO_LANE) & (tokens > 0)] -= self.block_size
+            np.maximum(tokens, held - self.block_size, out=tokens)
 
 
 class Mirror:
