@@ -10,6 +10,7 @@ from adp_router.prompts.dialects import DIALECTS
 from adp_router.prompts.encoder import Encoder
 from adp_router.prompts.files import ModelFiles
 from adp_router.prompts.reader import PromptReader
+from adp_router.prompts.releases import release_to_follow
 from adp_router.prompts.template import Templates
 from adp_router.prompts.token_cache import TokenCache
 from tests.support.paths import DATA
@@ -45,12 +46,21 @@ class Spy:
         return model()[0].encode_batch(texts, **options)
 
 
-def make_reader(threads, *, template=None, dialect="vllm", name=SMOL, tokenizer=None, remote=None, defaults=None):
+def make_reader(
+    threads, *, template=None, dialect="vllm", name=SMOL, tokenizer=None, remote=None, defaults=None, version=None
+):
     own_tokenizer, sources, special_tokens = model(name)
     sources = {"default": template} if template else sources
     templates = Templates(sources, {**special_tokens, **(defaults or {})}) if sources else None
     encoder = Encoder(tokenizer or own_tokenizer, TokenCache(2**24), templates.sample if templates else "")
-    return PromptReader(DIALECTS[dialect], threads, encoder=encoder, templates=templates, remote=remote)
+    return PromptReader(
+        DIALECTS[dialect],
+        threads,
+        encoder=encoder,
+        templates=templates,
+        remote=remote,
+        release=lambda: release_to_follow(version),
+    )
 
 
 async def read(reader, body, api=Api.CHAT, scope=SCOPE):

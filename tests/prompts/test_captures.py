@@ -19,7 +19,7 @@ async def test_ids_are_those_of_vllm(threads, case):
 @pytest.mark.parametrize("case", cases("vllm-0.32.0-renderer.jsonl"), ids=lambda case: case["case"])
 async def test_ids_are_those_of_vllms_renderer(threads, case, template):
     source = (DATA / "prompts" / template).read_text(encoding="utf-8")
-    reader = make_reader(threads, template=source, defaults={"style": "default"})
+    reader = make_reader(threads, template=source, defaults={"style": "default"}, version="0.32.0")
     reading = await read(reader, case["request"], Api(case["path"]))
     assert decode(reading.prompt.tokens) == decode(case["tokens"][template][:-1])  # for a failure that can be read
     assert_exact(reading, case["tokens"][template])

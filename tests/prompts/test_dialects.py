@@ -6,17 +6,18 @@ import pytest
 
 from adp_router.prompts.dialects import DIALECTS
 from adp_router.prompts.media import Media
+from adp_router.prompts.releases import NEWEST
 from adp_router.prompts.template import Templates
 from tests.prompts.readers import assert_exact, chat, make_reader, read
 
 DUMP = "{{ [messages, tools, add_generation_prompt, enable_thinking | default(none)] | tojson }}"
 LOOP = "{% for m in messages %}{% for part in m.content %}{% endfor %}{% endfor %}"
 TWO_PARTS = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
-TOOLS = [{"type": "function", "function": {"parameters": {}, "name": name}} for name in "fg"]
+TOOLS = [{"type": "function", "function": {"parameters": {}, "name": name, "description": ""}} for name in "fg"]
 
 
 def render(dialect, body, source=DUMP):
-    return DIALECTS[dialect].render(body, Templates({"default": source}, {}), Media())
+    return DIALECTS[dialect].render(body, Templates({"default": source}, {}), Media(), NEWEST)
 
 
 def seen(dialect, body, source=DUMP):

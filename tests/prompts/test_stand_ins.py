@@ -29,7 +29,7 @@ def with_image(api, url):
 @pytest.mark.parametrize("api", [Api.CHAT, Api.RESPONSES, Api.MESSAGES])
 @pytest.mark.parametrize("dialect", DIALECTS)
 async def test_another_image_matches_only_up_to_the_image(threads, dialect, api):
-    reader = make_reader(threads, template=PARTS, dialect=dialect)
+    reader = make_reader(threads, template=PARTS, dialect=dialect, version="0.5.23")
     x, y, x_again = [
         (await read(reader, with_image(api, url), api)).prompt for url in ("data:,x", "data:,y", "data:,x")
     ]
@@ -39,6 +39,13 @@ async def test_another_image_matches_only_up_to_the_image(threads, dialect, api)
     assert not x.exact
     assert shared_tokens(x, y) == x.known
     assert shared_tokens(x, x_again) == len(x.tokens)
+
+
+async def test_sglang_1_may_store_even_the_text_before_an_image_apart(threads):
+    reader = make_reader(threads, template=PARTS, dialect="sglang", version="1.0.1")
+    prompt, fallback = await read(reader, with_image(Api.CHAT, "data:,x"))
+    assert (fallback, prompt.known) == (None, 0)
+    assert len(prompt.tokens) > STAND_IN_TOKENS
 
 
 async def test_for_a_template_of_strings_media_go_before_the_text_of_their_message(threads):

@@ -1,13 +1,30 @@
 """How each engine is asked for the token ids of a request."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import msgspec
 
 from adp_router.engines.client import CallError, Client
 from adp_router.engines.shapes import Count, shaped
+from adp_router.prompts import questions
 from adp_router.prompts.apis import Api
+from adp_router.prompts.bodies import Json, UnknownIdsError, UnreadableError
+from adp_router.prompts.conversions import sglang_messages, sglang_responses, vllm_messages, vllm_responses
+from adp_router.prompts.conversions.traits import Traits
+from adp_router.prompts.probes import SglangProbes, VllmProbes
+from adp_router.prompts.releases import NEWEST, VLLM_0_35, release_to_follow
+
+_MODEL_KEYS = ("model_type", "reasoning_parser", "tool_call_parser")
+# SGLang converts for these by rules of their own.
+_OWN_RESPONSES = ("gpt_oss", "beam", "minicpm5_moe")
+_OWN_PARSERS = ("muse", "ergo")
+
+
+class UntoldError(CallError, UnknownIdsError):
+    """The engine has no route that would give the ids of this request."""
 
 
 class _Rendered(msgspec.Struct):
@@ -22,6 +39,10 @@ class _Tokenized(msgspec.Struct):
     tokens: list[Count]
 
 
+class _Counted(msgspec.Struct):
+    input_tokens: Count
+
+
 class Tokenizing:
     """That of a server with no route for it."""
 
@@ -34,34 +55,99 @@ class Tokenizing:
     async def ids(self, api: Api, body: dict[str, Any]) -> Sequence[int]:
         raise CallError("this kind of engine has no route that tokenizes", 404)
 
+    async def _tokenize(self, body: Json) -> Sequence[int]:
+        return shaped(await self._client.pass_on("/tokenize", body), _Tokenized).tokens
+
+    async def _try_tokenize(self, model: Json, body: Json) -> Sequence[int] | None:
+        with _unless_refused():
+            return await self._tokenize(model | body)
+        # The refusal must be about the probe, and not about the client's model.
+        await self._tokenize(model | {"prompt": "Hi"})
+        return None
+
+    async def _try_count(self, model: Json, body: Json) -> int | None:
+        with _unless_refused():
+            reply = await self._client.pass_on("/v1/messages/count_tokens", model | body)
+            return shaped(reply, _Counted).input_tokens
+        return None
+
 
 class VllmTokenizing(Tokenizing):
-    _can_render = True
+    def __init__(self, client: Client) -> None:
+        super().__init__(client)
+        self._unrendered = {Api.EMBEDDINGS}
+        self._probes = VllmProbes(NEWEST)
 
     def follow(self, version: str | None) -> None:
-        self._can_render = True
+        self._unrendered = {Api.EMBEDDINGS}
+        self._probes = self._probes.renewed(release_to_follow(version))
 
     async def ids(self, api: Api, body: dict[str, Any]) -> Sequence[int]:
-        """By the render route where it is switched on: `/tokenize` drops reasoning, and knows only two APIs."""
-        if self._can_render and api is not Api.EMBEDDINGS:
+        """By the render route where it is switched on, since that runs the very code of the real one."""
+        if api not in self._unrendered:
             try:
                 rendered = await self._client.pass_on(f"{api.value}/render", body)
                 return shaped(rendered[0] if isinstance(rendered, list) and rendered else rendered, _Rendered).token_ids
             except CallError as error:
                 if error.status not in (403, 404, 405):  # 403 without --enable-scale-out
                     raise
-        if api not in (Api.CHAT, Api.COMPLETIONS):
-            raise CallError("only the render routes tokenize this API", 404)
-        tokens = shaped(await self._client.pass_on("/tokenize", body), _Tokenized).tokens
-        self._can_render = False  # the refusal was about the route, not about the request's model
+        if api is Api.EMBEDDINGS:
+            raise CallError("no route tokenizes this API", 404)
+        with _converting():
+            question = body if api is Api.COMPLETIONS else await self._question(api, body)
+        tokens = await self._tokenize(question)
+        self._unrendered.add(api)  # the refusal was about the route, not about the request's model
         return tokens
+
+    async def _question(self, api: Api, body: Json) -> Json:
+        probes, model = self._probes, _model_of(body)
+        ask, count = partial(self._try_tokenize, model), partial(self._try_count, model)
+        if (probes.release < VLLM_0_35 or api is Api.RESPONSES) and await probes.speaks_harmony(ask):
+            raise UnknownIdsError("/tokenize does not render this in Harmony; start vLLM with --enable-scale-out")
+        chat = body
+        if api is Api.MESSAGES:
+            chat = vllm_messages.as_chat(body, await probes.traits(ask, count))
+        elif api is Api.RESPONSES:
+            chat = vllm_responses.as_chat(body, Traits(probes.release)) | {"add_special_tokens": True}
+            if any(message.get("tool_calls") for message in chat["messages"]) and await probes.prints_calls_whole(ask):
+                raise UnknownIdsError("/tokenize would reorder the keys of a call; start vLLM with --enable-scale-out")
+        has_format = chat.get("response_format") or (body.get("output_config") or {}).get("format")
+        if (has_format or chat.get("tool_choice") not in (None, "auto")) and await probes.prints_constraints(ask):
+            raise UnknownIdsError("/tokenize would drop a constraint; start vLLM with --enable-scale-out")
+        return model | questions.for_vllm(chat, probes.release)
 
 
 class SglangTokenizing(Tokenizing):
+    def __init__(self, client: Client) -> None:
+        super().__init__(client)
+        self._probes = SglangProbes(NEWEST)
+
+    def follow(self, version: str | None) -> None:
+        self._probes = self._probes.renewed(release_to_follow(version))
+
     async def ids(self, api: Api, body: dict[str, Any]) -> Sequence[int]:
-        if api not in (Api.CHAT, Api.COMPLETIONS):
+        if api is Api.EMBEDDINGS:
             return await super().ids(api, body)
-        return shaped(await self._client.pass_on("/tokenize", body), _Tokenized).tokens
+        with _converting():
+            chat = await self._as_chat(api, body) if api in (Api.MESSAGES, Api.RESPONSES) else body
+            question = questions.for_sglang(chat, self._probes.release)
+        return await self._tokenize(question)
+
+    async def _as_chat(self, api: Api, body: Json) -> Json:
+        probes, model = self._probes, _model_of(body)
+        info = await probes.model(self._model_info)
+        is_own = any(info.get(parser) in _OWN_PARSERS for parser in ("reasoning_parser", "tool_call_parser"))
+        if is_own or (api is Api.RESPONSES and info.get("model_type") in _OWN_RESPONSES):
+            raise UnknownIdsError("SGLang makes no ordinary chat of this API for this model")
+        traits = await probes.traits(partial(self._try_tokenize, model), partial(self._try_count, model), info)
+        convert = sglang_messages.as_chat if api is Api.MESSAGES else sglang_responses.as_chat
+        return model | convert(body, traits)
+
+    async def _model_info(self) -> Json:
+        with _unless_refused():
+            info = shaped(await self._client.get_json("/model_info"), dict[str, Any])
+            return {key: info[key] for key in _MODEL_KEYS if key in info}
+        return {}
 
 
 class LlamaCppTokenizing(Tokenizing):
@@ -74,3 +160,27 @@ class LlamaCppTokenizing(Tokenizing):
             return await super().ids(api, body)
         reply = await self._client.pass_on("/tokenize", {"content": text, "add_special": True})
         return shaped(reply, _Tokenized).tokens
+
+
+def _model_of(body: Json) -> Json:
+    return {"model": body["model"]} if body.get("model") else {}
+
+
+@contextmanager
+def _unless_refused() -> Iterator[None]:
+    """Ends the block if the engine refuses a call. One that is down or busy has not answered the question."""
+    try:
+        yield
+    except CallError as error:
+        if error.status is None or error.status in (401, 408, 429) or error.status > 501:
+            raise
+
+
+@contextmanager
+def _converting() -> Iterator[None]:
+    try:
+        yield
+    except UnreadableError as error:
+        raise UntoldError(str(error)) from None
+    except (LookupError, TypeError, AttributeError, ValueError) as error:  # any body may come
+        raise UntoldError(f"the request cannot be converted ({type(error).__name__})") from None

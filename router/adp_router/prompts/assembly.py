@@ -46,7 +46,7 @@ class Tokenizing:
         if draft.has_media:
             # How much a cut takes from the left depends on the real size of the media.
             cut_left = draft.keep is not None and draft.keep.start is not None
-            known = 0 if cut_left else len(opening) + len(runs[0])
+            known = 0 if cut_left or draft.is_apart else len(opening) + len(runs[0])
         if special_tokens:
             tokens = np.concatenate((opening, tokens, closing))
         return _prompt(self._scope, tokens, weight, known)

@@ -15,6 +15,13 @@ Json = dict[str, Any]
 TEXT_TYPES = ("text", "input_text", "output_text")
 # Claude Code puts this line, which differs in every request, at the start of the system prompt.
 BILLING_HEADER = "x-anthropic-billing-header"
+# A custom tool takes any text, and both engines show it to the model as a function of that text.
+CUSTOM_TOOL_PARAMETERS = {
+    "type": "object",
+    "properties": {"input": {"type": "string", "description": "The freeform text payload for this tool."}},
+    "required": ["input"],
+    "additionalProperties": False,
+}
 
 
 class BuiltCall(dict[str, Any]):
@@ -25,11 +32,34 @@ class UnreadableError(Exception):
     """The router cannot tell which tokens the engine would make of this body."""
 
 
+class UnknownIdsError(UnreadableError):
+    """The engine may well take the request, but its ids cannot be found out in this way."""
+
+
 def listed(value: object) -> list[Any]:
     """`value`, which must be a list. A string or an object would be iterated without complaint."""
     if not isinstance(value, list):
         raise UnreadableError("a list was expected")
     return value
+
+
+def input_items(body: Json) -> list[Json]:
+    """Of a Responses request."""
+    return [{"role": "user", "content": body["input"]}] if isinstance(body["input"], str) else listed(body["input"])
+
+
+def text_part(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def plain_content(parts: list[Json]) -> str | list[Json]:
+    return parts[0]["text"] if len(parts) == 1 and parts[0]["type"] == "text" else parts
+
+
+def object_schema(tool: Json) -> Json:
+    """The parameters of a tool of a Messages request."""
+    schema: Json = tool["input_schema"]
+    return schema if "type" in schema else {**schema, "type": "object"}
 
 
 def written(value: object, option: int | None = None) -> bytes:

@@ -1,22 +1,26 @@
 """From the body of any API to a draft: the prompt as text and token ids, with nothing tokenized yet."""
 
+import logging
 from array import array
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec import Struct
 
 from adp_router.cache.keys import Tokens
-from adp_router.prompts import messages, responses
+from adp_router.config.salts import Release
+from adp_router.prompts import stable_form
 from adp_router.prompts.apis import Api
 from adp_router.prompts.bodies import Json, UnreadableError, listed, written
-from adp_router.prompts.dialects import Dialect, vllm
+from adp_router.prompts.dialects import Dialect
 from adp_router.prompts.media import Media
 from adp_router.prompts.template import Templates
 
 BYTES_PER_TOKEN = 4
 _MAX_COUNTED_PROMPTS = 256  # of a batch; the others are weighed by their size
+
+_log = logging.getLogger(__name__)
 
 
 class Draft(Struct):
@@ -24,7 +28,9 @@ class Draft(Struct):
 
     segments: list[str | Tokens]
     has_media: bool = False
-    # False if the text is only a stable form of a chat, for lack of a template.
+    # Whether even the tokens before its media may be stored apart from other prompts'.
+    is_apart: bool = False
+    # False if the text is only a stable form of a chat, for lack of a template that tells what the engine makes of it.
     is_rendered: bool = True
     add_special_tokens: bool = False
     keep: slice | None = None
@@ -33,25 +39,31 @@ class Draft(Struct):
     other_tokens: int = 0
 
 
-def draft(api: Api, body: Json, dialect: Dialect, templates: Templates | None) -> Draft | None:
+class Rendering(NamedTuple):
+    """How the pool's engine makes text of a chat."""
+
+    dialect: Dialect
+    templates: Templates | None
+    release: Release
+
+
+def draft(api: Api, body: Json, rendering: Rendering) -> Draft | None:
     """None if the prompt is, in part, stored in the engine."""
+    dialect = rendering.dialect
     keep = _truncation(api, body) if "truncate_prompt_tokens" in body and dialect.truncates else None
     match api:
         case Api.CHAT if dialect.ids_field and body.get(dialect.ids_field) is not None:
             return Draft([to_tokens(listed(body[dialect.ids_field]))])
         case Api.CHAT:
-            return _chat(body, dialect, templates, keep)
+            return _chat(body, rendering, keep)
         case Api.COMPLETIONS:
             return _raw(body["prompt"], body.get("add_special_tokens", True), keep)
         case Api.RESPONSES if body.get("previous_response_id") or body.get("conversation"):
             return None
-        case Api.RESPONSES:
-            chat = {**responses.as_chat(body), "add_special_tokens": dialect.wraps_responses}
-            return _chat(chat, dialect, templates, keep)
-        case Api.MESSAGES:
-            return _chat(messages.as_chat(body, templates), dialect, templates, keep)
+        case Api.RESPONSES | Api.MESSAGES:
+            return _agent(api, body, rendering)
         case Api.EMBEDDINGS:
-            return _embedding(body, dialect, templates, keep)
+            return _embedding(body, rendering, keep)
 
 
 def prompt_field(api: Api) -> str:
@@ -83,7 +95,7 @@ def _raw(prompt: object, add_special_tokens: bool, keep: slice | None) -> Draft:
     )
 
 
-def _embedding(body: Json, dialect: Dialect, templates: Templates | None, keep: slice | None) -> Draft:
+def _embedding(body: Json, rendering: Rendering, keep: slice | None) -> Draft:
     match given := body["messages"] if "messages" in body else body["input"]:
         case [dict(), *_]:
             chats = [given]
@@ -91,31 +103,45 @@ def _embedding(body: Json, dialect: Dialect, templates: Templates | None, keep: 
             chats = given
         case _:
             return _raw(given, body.get("add_special_tokens", True), keep)
-    first = _chat({"add_generation_prompt": False, **body, "messages": chats[0]}, dialect, templates, keep)
+    first = _chat({"add_generation_prompt": False, **body, "messages": chats[0]}, rendering, keep)
     first.other_tokens = sum(len(written(chat)) for chat in chats[1:]) // BYTES_PER_TOKEN
     return first
 
 
-def _chat(body: Json, dialect: Dialect, templates: Templates | None, keep: slice | None) -> Draft:
-    if body.get("chat_template") or (body.get("chat_template_kwargs") or {}).get("chat_template"):
-        raise UnreadableError("a client's template is a program, which the router does not run")
+def _agent(api: Api, body: Json, rendering: Rendering) -> Draft:
+    _refuse_own_template(body)
+    dialect, templates, release = rendering
+    if templates is not None:
+        try:
+            traits = dialect.local_traits(body, templates, release)
+            if api is Api.MESSAGES:
+                return _chat(dialect.from_messages(body, traits), rendering, None)
+            chat = {**dialect.from_responses(body, traits), "add_special_tokens": dialect.wraps_responses}
+            return _chat(chat, rendering, None)
+        except TimeoutError:
+            raise
+        except Exception as error:  # noqa: BLE001 - these APIs keep growing, and the engine may take what we do not
+            _log.debug("a prompt of %s is not converted: %s", api.value, type(error).__name__)
+    media = Media()
+    return Draft(media.split(stable_form.of_agent(api, body, media)), media.count > 0, is_rendered=False)
+
+
+def _chat(body: Json, rendering: Rendering, keep: slice | None) -> Draft:
+    _refuse_own_template(body)
     if not body["messages"]:
         raise UnreadableError("no messages")
+    dialect, templates, release = rendering
     media = Media()
-    texts = [_stable_text(body, media)] if templates is None else dialect.render(body, templates, media)
+    texts = [stable_form.of_chat(body, media)] if templates is None else dialect.render(body, templates, media, release)
     segments = [segment for text in texts for segment in media.split(text)]
-    return Draft(segments, media.count > 0, templates is not None, bool(body.get("add_special_tokens")), keep)
+    has_media = media.count > 0
+    is_apart = has_media and dialect.salts_media_since is not None and release >= dialect.salts_media_since
+    return Draft(segments, has_media, is_apart, templates is not None, bool(body.get("add_special_tokens")), keep)
 
 
-def _stable_text(body: Json, media: Media) -> str:
-    """A form of the chat that a later turn extends, and in which whatever a template might print makes a difference."""
-    tools = body.get("tools")
-    texts = [written(tools).decode()] if tools else []
-    for message in vllm.normalise_messages(body, False, media):
-        texts += ("\x1e", message.pop("role"), "\x1f", message.pop("content"))
-        if message:
-            texts += ("\x1f", repr(message))
-    return "".join(texts)
+def _refuse_own_template(body: Json) -> None:
+    if body.get("chat_template") or (body.get("chat_template_kwargs") or {}).get("chat_template"):
+        raise UnreadableError("a client's template is a program, which the router does not run")
 
 
 def _truncation(api: Api, body: Json) -> slice | None:

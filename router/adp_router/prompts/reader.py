@@ -10,15 +10,19 @@ from typing import Any, NamedTuple
 from tokenizers import set_max_threads
 
 from adp_router.cache.keys import Prompt, Scope
+from adp_router.config.salts import Release
 from adp_router.config.schema import PoolConfig
 from adp_router.prompts.apis import Api
 from adp_router.prompts.assembly import Tokenizing, from_bytes, from_ids
-from adp_router.prompts.bodies import Json
+from adp_router.prompts.bodies import Json, UnknownIdsError
 from adp_router.prompts.bounds import MAX_TEXT_BYTES, within_bounds
 from adp_router.prompts.dialects import DIALECTS, Dialect
-from adp_router.prompts.drafts import BYTES_PER_TOKEN, Draft, draft, prompt_field, to_tokens
+from adp_router.prompts.drafts import BYTES_PER_TOKEN, Draft, Rendering, draft, prompt_field, to_tokens
 from adp_router.prompts.encoder import Encoder
+from adp_router.prompts.families import GPT_OSS, family_of
 from adp_router.prompts.files import ModelFiles, TemplateError, TokenizerError, read_text
+from adp_router.prompts.model_config import model_config
+from adp_router.prompts.releases import NEWEST
 from adp_router.prompts.template import Templates
 from adp_router.prompts.threads import BusyError, Threads
 from adp_router.prompts.token_cache import TokenCache
@@ -26,7 +30,7 @@ from adp_router.prompts.token_cache import TokenCache
 __all__ = ["FALLBACKS", "PromptReader", "Reading", "Remote", "TokenizerError", "key_at_fault", "try_local_files"]
 
 Remote = Callable[[Api, dict[str, Any]], Awaitable[Sequence[int]]]
-FALLBACKS = ("unreadable", "tokenize_timeout", "tokenize_busy", "tokenize_failed", "no_template")
+FALLBACKS = ("unreadable", "tokenize_timeout", "tokenize_busy", "tokenize_failed", "no_template", "unknown_ids")
 
 # Each limit keeps its share of the work on the event loop to about a millisecond.
 _MAX_INLINE_BODY_BYTES = 1024 * 1024
@@ -53,7 +57,7 @@ class _Question(NamedTuple):
 
 
 class PromptReader:
-    """The reader of one pool."""
+    """The reader of one pool. `bypassed` are the APIs for which its engine does not use the template."""
 
     def __init__(
         self,
@@ -63,18 +67,27 @@ class PromptReader:
         encoder: Encoder | None = None,
         templates: Templates | None = None,
         remote: Remote | None = None,
+        release: Callable[[], Release] = lambda: NEWEST,
+        bypassed: frozenset[Api] = frozenset(),
     ) -> None:
         self._dialect = dialect
         self._threads = threads
         self._encoder = encoder
         self._templates = templates
         self._remote = remote
+        self._release = release
+        self.bypassed = bypassed
 
     @classmethod
     def load(
-        cls, pool: PoolConfig, cache: TokenCache, threads: Threads, remote: Remote | None = None
+        cls,
+        pool: PoolConfig,
+        cache: TokenCache,
+        threads: Threads,
+        remote: Remote | None = None,
+        release: Callable[[], Release] = lambda: NEWEST,
     ) -> "PromptReader":
-        """Blocks, and may download. Raises `TokenizerError`."""
+        """Blocks, and may download. Raises `TokenizerError`. `release` gives that of the pool's engines."""
         dialect = DIALECTS[pool.dialect]
         if pool.tokenizer is None:
             return cls(dialect, threads)
@@ -86,8 +99,11 @@ class PromptReader:
         templates = None
         if "default" in sources:
             templates = Templates(sources, {**files.special_tokens(), **pool.chat_template_kwargs})
-        encoder = Encoder(files.tokenizer(dialect.uses_transformers), cache, templates.sample if templates else "")
-        return cls(dialect, threads, encoder=encoder, templates=templates, remote=remote)
+        encoder = Encoder(files.tokenizer(dialect.rebuilds_tokenizer), cache, templates.sample if templates else "")
+        bypassed = _bypassed(pool, pool.tokenizer, sources.get("default", ""))
+        return cls(
+            dialect, threads, encoder=encoder, templates=templates, remote=remote, release=release, bypassed=bypassed
+        )
 
     @property
     def has_template(self) -> bool:
@@ -122,7 +138,8 @@ class PromptReader:
         self, api: Api, body: Json, body_bytes: int, scope: Scope, max_new_chars: int | None
     ) -> Reading | Tokenizing | _Question:
         """Read as far as is possible without the engine, and without tokenizing more than `max_new_chars`."""
-        drafted = draft(api, body, self._dialect, self._templates)
+        templates = None if self.bypassed and api in self.bypassed else self._templates
+        drafted = draft(api, body, Rendering(self._dialect, templates, self._release()))
         if drafted is None:
             return Reading(Prompt.unread(scope, body_bytes // BYTES_PER_TOKEN), None)
         if not isinstance(first := drafted.segments[0], str):
@@ -135,11 +152,11 @@ class PromptReader:
                 return tokenizing
             return Reading(tokenizing.finish(), None)
         by_bytes = from_bytes(drafted, scope)
-        if self._remote is None:
-            return Reading(by_bytes, None if self._encoder is None else "no_template")
+        if self._remote is None and self._encoder is not None and self._templates is None:
+            return Reading(by_bytes, "no_template")
         # The engine's ids are the same for any two images of one size.
-        if drafted.has_media or body_bytes > MAX_TEXT_BYTES:
-            return Reading(by_bytes, None)
+        if self._remote is None or drafted.has_media or body_bytes > MAX_TEXT_BYTES:
+            return Reading(by_bytes, None if self._templates is None else "unknown_ids")
         return _Question(drafted, by_bytes)
 
     async def _ask_engine(self, api: Api, body: Json, question: _Question, timeout_s: float) -> Reading:
@@ -153,6 +170,8 @@ class PromptReader:
             return Reading(from_ids(drafted, by_bytes.scope, to_tokens(ids)), None)
         except TimeoutError:
             return Reading(by_bytes, "tokenize_timeout")
+        except UnknownIdsError:
+            return Reading(by_bytes, "unknown_ids")
         except Exception as error:  # noqa: BLE001 - no failure of the engine's route may fail the request
             _log.debug("the engine did not tokenize a prompt of %s: %s", api.value, type(error).__name__)
             return Reading(by_bytes, "tokenize_failed")
@@ -187,6 +206,13 @@ def try_local_files(pool: PoolConfig) -> None:
 
 def key_at_fault(pool: PoolConfig, error: TokenizerError) -> str:
     return "chat_template" if pool.chat_template and isinstance(error, TemplateError) else "tokenizer"
+
+
+def _bypassed(pool: PoolConfig, tokenizer: str, template: str) -> frozenset[Api]:
+    family = family_of(model_config(tokenizer, may_download=True), tokenizer, pool.model or "")
+    if family is None and "<|channel|>" in template and "<|call|>" in template:
+        family = GPT_OSS
+    return frozenset() if family is None else family.bypassed(pool.dialect)
 
 
 def _own_template(pool: PoolConfig) -> dict[str, str]:

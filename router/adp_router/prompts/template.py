@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from jinja2 import TemplateSyntaxError
+from jinja2 import TemplateSyntaxError, nodes
 from jinja2.ext import loopcontrols
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -16,7 +16,7 @@ from adp_router.prompts.threads import running
 _END_OF_FINAL = "ADP_END_OF_FINAL_MESSAGE"
 _PROBE = "ADP_PROBE"
 _MAX_RENDERED_CHARS = 2**26
-_THINKING_EFFORTS = ("low", "medium", "high", "xhigh", "max")
+THINKING_EFFORTS = ("low", "medium", "high", "xhigh", "max")
 _SANDBOX = Sandbox()
 
 
@@ -36,6 +36,8 @@ class Template:
         except (RecursionError, MemoryError) as error:
             raise _invalid("is nested too deeply") from error
         self.source = source
+        self.reads_reasoning = _reads(tree, "reasoning_content")
+        self.reads_call_ids = _reads(tree, "tool_call_id")
         self.knows_developer = '"developer"' in source or "'developer'" in source
         unset = {"tools": None, "documents": None, "add_generation_prompt": False}
         self._variables = {**_SANDBOX.globals, **unset, **variables}
@@ -82,7 +84,9 @@ class Templates:
         self.for_tools = Template(sources["tool_use"], variables) if "tool_use" in sources else self.default
         # Text that shows which tokens come between turns.
         self.sample = self.default.try_render(["user", "assistant"] * 2 + ["user"], {}) or self.default.source
-        self.wants_system_first = any(map(_wants_system_first, {self.default.source, self.for_tools.source}))
+        inline, inline_with_tools = (_with_inline_system(one.source) for one in (self.default, self.for_tools))
+        self.takes_inline_system = inline is not None and inline_with_tools is not None
+        self.prints_inline_system = _PROBE in (inline or "")
         self.honours_no_effort = _honours_no_effort(self.default)
 
     def pick(self, tools: object) -> Template:
@@ -93,21 +97,26 @@ def _invalid(problem: str) -> TemplateError:
     return TemplateError(f"the chat template {problem}; set the pool's chat_template to the one that the engine uses")
 
 
-def _wants_system_first(source: str) -> bool:
-    """vLLM's test. It gives the template no special tokens or helpers, so one that needs them fails it too."""
+def _reads(tree: nodes.Template, key: str) -> bool:
+    named = (node.attr == key for node in tree.find_all(nodes.Getattr))
+    return any(named) or any(node.value == key for node in tree.find_all(nodes.Const))
+
+
+def _with_inline_system(source: str) -> str | None:
+    """Both engines' test. It gives the template no special tokens or helpers, so one that needs them fails it too."""
     bare = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols])
-    messages = [{"role": role, "content": "t"} for role in ("system", "user", "system", "user")]
+    turns = (("system", "t"), ("user", "t"), ("system", _PROBE), ("user", "t"))
+    messages = [{"role": role, "content": text} for role, text in turns]
     try:
-        bare.from_string(source).render(messages=messages, add_generation_prompt=False)
+        return bare.from_string(source).render(messages=messages, add_generation_prompt=False)
     except Exception:  # noqa: BLE001 - a template is a program, and can fail in any way
-        return True
-    return False
+        return None
 
 
 def _honours_no_effort(template: Template) -> bool:
     """Whether the reasoning effort `none` is accepted, and renders unlike every other."""
     none, *others = (
         template.try_render(["user"], {"reasoning_effort": effort, "enable_thinking": effort != "none"})
-        for effort in ("none", *_THINKING_EFFORTS)
+        for effort in ("none", *THINKING_EFFORTS)
     )
     return none is not None and none not in others

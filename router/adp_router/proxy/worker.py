@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -10,10 +11,13 @@ from ssl import SSLContext
 from typing import NamedTuple
 
 from adp_policies.settings import Location
+from adp_router.config.salts import Release
 from adp_router.config.schema import Config, PoolConfig
 from adp_router.config.tls import EndpointTls, ListenerTls, TlsError
+from adp_router.messages.catalog import Catalog
 from adp_router.messages.link import SchedulerLink, Vitals
 from adp_router.prompts.reader import PromptReader, TokenizerError, key_at_fault
+from adp_router.prompts.releases import NEWEST, release_to_follow
 from adp_router.prompts.threads import Threads
 from adp_router.prompts.token_cache import TokenCache
 from adp_router.proxy.http import HttpServer
@@ -61,6 +65,28 @@ class Certificates(NamedTuple):
 class Prepared(NamedTuple):
     intake: Intake
     certificates: Certificates
+
+
+class _PoolRelease:
+    """The release that most of a pool's ranks run."""
+
+    def __init__(self, scheduler: SchedulerLink, pool: PoolConfig) -> None:
+        self._scheduler = scheduler
+        self._pool = pool.name
+        self._dialect = pool.dialect
+        self._known: tuple[Catalog | None, Release] = None, NEWEST
+
+    def __call__(self) -> Release:
+        catalog, (seen, release) = self._scheduler.catalog, self._known
+        if catalog is not seen:
+            ranks: Counter[str] = Counter()
+            listing = catalog.pools.get(self._pool)
+            for server in (listing and listing.table.servers) or ():
+                if server.version and server.engine == self._dialect:
+                    ranks[server.version] += len(server.ranks)
+            release = release_to_follow(max(ranks, key=ranks.__getitem__, default=None))
+            self._known = catalog, release
+        return release
 
 
 class HttpWorker:
@@ -129,8 +155,9 @@ class HttpWorker:
 
     async def _load_reader(self, pool: PoolConfig, at: int) -> PromptReader:
         remote = partial(self._scheduler.tokenize, pool.name)
+        release = _PoolRelease(self._scheduler, pool)
         try:
-            reader = await asyncio.to_thread(PromptReader.load, pool, self.token_cache, self.threads, remote)
+            reader = await asyncio.to_thread(PromptReader.load, pool, self.token_cache, self.threads, remote, release)
         except TokenizerError as error:
             raise SetupError(str(error), ("pools", at, key_at_fault(pool, error))) from None
         if pool.tokenizer is None:
@@ -138,4 +165,7 @@ class HttpWorker:
             _log.warning(message, pool.name)
         elif pool.tokenizer != "engine" and not reader.has_template:
             _log.warning("Pool %s has no chat template, so its engines are asked to tokenize chats.", pool.name)
+        elif reader.bypassed:
+            routes = ", ".join(sorted(api.value for api in reader.bypassed))
+            _log.info("The engines of pool %s use no template on %s, so they are asked to tokenize.", pool.name, routes)
         return reader

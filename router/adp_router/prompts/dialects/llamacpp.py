@@ -1,5 +1,6 @@
 """What llama.cpp does to a chat request before its template."""
 
+from adp_router.config.salts import Release
 from adp_router.prompts.bodies import TEXT_TYPES, Json, listed, parsed_arguments
 from adp_router.prompts.media import Media
 from adp_router.prompts.template import Template, Templates
@@ -7,7 +8,7 @@ from adp_router.prompts.template import Template, Templates
 _MESSAGE_KEYS = ("reasoning_content", "name", "tool_call_id")
 
 
-def render(body: Json, templates: Templates, media: Media) -> list[str]:
+def render(body: Json, templates: Templates, media: Media, release: Release) -> list[str]:
     tools = [_tool(tool["function"]) for tool in listed(body["tools"])] if body.get("tools") else None
     template = templates.pick(tools)
     messages = [_message(message, template, media) for message in listed(body["messages"])]

@@ -1,12 +1,13 @@
 """What TensorRT-LLM does to a chat request before its template."""
 
+from adp_router.config.salts import Release
 from adp_router.prompts.bodies import TEXT_TYPES, Json, listed, parsed_arguments
 from adp_router.prompts.dialects.vllm import normalise_tools
 from adp_router.prompts.media import Media
 from adp_router.prompts.template import Templates
 
 
-def render(body: Json, templates: Templates, media: Media) -> list[str]:
+def render(body: Json, templates: Templates, media: Media, release: Release) -> list[str]:
     tools = normalise_tools(body)
     template = templates.pick(tools)
     messages = [_message(message, template.loops_over_content, media) for message in listed(body["messages"])]

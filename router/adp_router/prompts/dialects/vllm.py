@@ -2,7 +2,9 @@
 
 from operator import itemgetter
 
+from adp_router.config.salts import Release
 from adp_router.prompts.bodies import BILLING_HEADER, BuiltCall, Json, UnreadableError, listed, parsed_arguments
+from adp_router.prompts.conversions.traits import Traits
 from adp_router.prompts.media import Media
 from adp_router.prompts.template import Templates
 
@@ -19,7 +21,7 @@ _ROLE = itemgetter("role")
 _UNSET = (None, "auto")
 
 
-def render(body: Json, templates: Templates, media: Media) -> list[str]:
+def render(body: Json, templates: Templates, media: Media, release: Release) -> list[str]:
     tools = normalise_tools(body)
     template = templates.pick(tools)
     messages = normalise_messages(body, template.loops_over_content, media)
@@ -51,18 +53,30 @@ def normalise_messages(body: Json, as_parts: bool, media: Media) -> list[Json]:
     return messages
 
 
+def request_variables(body: Json) -> Json:
+    """What a template is told of the request's own fields."""
+    variables: Json = {}
+    if (documents := body.get("documents")) is not None:
+        variables["documents"] = documents
+    if (effort := body.get("reasoning_effort")) is not None:
+        variables["reasoning_effort"] = effort
+        if "enable_thinking" not in (body.get("chat_template_kwargs") or {}):
+            variables["enable_thinking"] = effort != "none"
+    return variables
+
+
+def local_traits(body: Json, templates: Templates, release: Release) -> Traits:
+    return Traits(release, templates.takes_inline_system, templates.honours_no_effort)
+
+
 def _variables(body: Json, tools: list[Json] | None) -> Json:
     asked = body.get("chat_template_kwargs") or {}
     variables: Json = {} if tools is None else {"tools": tools}
     if asked:
         variables.update((name, value) for name, value in asked.items() if value not in _UNSET)
     variables["add_generation_prompt"] = body.get("add_generation_prompt", True)
-    if (documents := body.get("documents")) is not None:
-        variables["documents"] = documents
-    if (effort := body.get("reasoning_effort")) is not None:
-        variables["reasoning_effort"] = effort
-        if "enable_thinking" not in asked:
-            variables["enable_thinking"] = effort != "none"
+    if "documents" in body or "reasoning_effort" in body:
+        variables.update(request_variables(body))
     return variables
 
 

@@ -1,26 +1,37 @@
 """An Anthropic Messages request as the chat request that vLLM makes of it."""
 
-from adp_router.prompts.bodies import BILLING_HEADER, Json, listed
-from adp_router.prompts.template import Templates
+from adp_router.prompts.bodies import (
+    BILLING_HEADER,
+    Json,
+    UnknownIdsError,
+    listed,
+    object_schema,
+    plain_content,
+    text_part,
+)
+from adp_router.prompts.conversions.traits import Traits, known
+from adp_router.prompts.releases import VLLM_0_32, VLLM_0_35
 
 _UNRENDERED_BLOCKS = frozenset({"redacted_thinking", "tool_reference"})
 
 
-def as_chat(body: Json, templates: Templates | None) -> Json:
+def as_chat(body: Json, traits: Traits) -> Json:
     system = body.get("system") or ""
     system = system if isinstance(system, str) else _system_text(system)
     messages: list[Json] = []
     for message in listed(body["messages"]):
         role, content = message["role"], message["content"]
         if role != "system":
-            messages += [{"role": role, "content": content}] if isinstance(content, str) else _turn(role, content)
-        elif templates is not None and templates.wants_system_first:
+            messages += [{"role": role, "content": content}] if isinstance(content, str) else _turn(message, traits)
+        elif not known(traits.keeps_inline_system):
             system += _system_text(content)
         elif text := _system_text(content):
             messages.append({"role": "system", "content": text})
     effort = (body.get("output_config") or {}).get("effort")
-    if (body.get("thinking") or {}).get("type") == "disabled":
-        effort = "none" if templates is None or templates.honours_no_effort else "low"
+    if (body.get("thinking") or {}).get("type") in ("disabled", "between_tools"):
+        if traits.release < VLLM_0_32:
+            raise UnknownIdsError("older releases ignore it")
+        effort = "none" if known(traits.honours_no_effort) else "low"
     choice = body.get("tool_choice") or {}
     return {
         "messages": [{"role": "system", "content": system}, *messages] if system else messages,
@@ -36,30 +47,31 @@ def _system_text(content: str | list[Json]) -> str:
     return "".join([text for text in texts if text and not text.startswith(BILLING_HEADER)])
 
 
-def _turn(role: str, blocks: list[Json]) -> list[Json]:
+def _turn(turn: Json, traits: Traits) -> list[Json]:
     """The messages for one turn: its tool results, then the rest."""
+    role = turn["role"]
     messages: list[Json] = []
     parts: list[Json] = []
     thoughts: list[str] = []
     calls: list[Json] = []
-    for block in listed(blocks):
+    for block in listed(turn["content"]):
         match block["type"]:
             case "text":
-                parts += [{"type": "text", "text": block["text"]}] if block.get("text") else []
+                parts += [text_part(block["text"])] if block.get("text") else []
             case "thinking":
                 thoughts += [] if block.get("thinking") is None else [block["thinking"]]
             case "tool_use":
                 function = {"name": block.get("name") or "", "arguments": block.get("input") or {}}
                 calls.append({"id": block.get("id"), "type": "function", "function": function})
             case "tool_result" if role == "user":
-                messages += _tool_result(block)
+                messages += _tool_result(block, traits)
             case "tool_result":
-                parts.append({"type": "text", "text": f"Tool result: {block.get('content') or ''}"})
+                parts.append(text_part(f"Tool result: {block.get('content') or ''}"))
             case kind if kind not in _UNRENDERED_BLOCKS:
                 parts.append(block)  # media
     message: Json = {"role": role}
     if parts:
-        message["content"] = parts[0]["text"] if len(parts) == 1 and parts[0]["type"] == "text" else parts
+        message["content"] = plain_content(parts)
     if thoughts:
         message["reasoning_content"] = "".join(thoughts)
     if calls:
@@ -67,7 +79,7 @@ def _turn(role: str, blocks: list[Json]) -> list[Json]:
     return [*messages, message] if parts or role != "user" else messages
 
 
-def _tool_result(block: Json) -> list[Json]:
+def _tool_result(block: Json, traits: Traits) -> list[Json]:
     result = {"role": "tool", "tool_call_id": block.get("tool_use_id") or ""}
     content = block.get("content") or ""
     if isinstance(content, str):
@@ -77,7 +89,10 @@ def _tool_result(block: Json) -> list[Json]:
     if images := [item for item in content if item.get("type") == "image"]:
         messages.append({"role": "user", "content": images})
     names = (item.get("tool_name") or item.get("name") for item in content if item.get("type") == "tool_reference")
-    if references := [{"type": "tool_reference", "name": name} for name in names if name]:
+    references = [{"type": "tool_reference", "name": name} for name in names if name]
+    if references and traits.release >= VLLM_0_35:
+        messages[0]["content"] = [*references, text_part(text)] if text else references
+    elif references:
         messages.append({**result, "content": references})
     return messages
 
@@ -99,8 +114,6 @@ def _tools(body: Json) -> list[Json] | None:
 
 
 def _tool(tool: Json) -> Json:
-    schema = tool["input_schema"]
-    parameters = schema if "type" in schema else {**schema, "type": "object"}
-    function = {"name": tool["name"], "description": tool.get("description"), "parameters": parameters}
+    function = {"name": tool["name"], "description": tool.get("description"), "parameters": object_schema(tool)}
     function.update((key, tool[key]) for key in ("strict", "defer_loading") if tool.get(key) is not None)
     return {"type": "function", "function": function}

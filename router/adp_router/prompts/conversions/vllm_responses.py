@@ -1,22 +1,19 @@
 """A Responses request as the chat request that vLLM makes of it."""
 
-from adp_router.prompts.bodies import BuiltCall, Json, UnreadableError, listed
-
-_CUSTOM_TOOL_PARAMETERS = {
-    "type": "object",
-    "properties": {"input": {"type": "string", "description": "The freeform text payload for this tool."}},
-    "required": ["input"],
-    "additionalProperties": False,
-}
+from adp_router.prompts.bodies import CUSTOM_TOOL_PARAMETERS, BuiltCall, Json, UnknownIdsError, input_items, listed
+from adp_router.prompts.conversions.traits import Traits
+from adp_router.prompts.releases import VLLM_0_32, VLLM_0_35
 
 
-def as_chat(body: Json) -> Json:
-    items = [{"role": "user", "content": body["input"]}] if isinstance(body["input"], str) else listed(body["input"])
+def as_chat(body: Json, traits: Traits) -> Json:
+    if traits.release < VLLM_0_32 and body.get("tools"):
+        raise UnknownIdsError("older releases show tools in other ways")
+    items = input_items(body)
     messages: list[Json] = []
     if body.get("instructions"):
         messages.append({"role": "system", "content": body["instructions"]})
     for item in items:
-        _add_item(messages, item)
+        _add_item(messages, item, traits)
     last = items[-1] if items else {}
     unfinished = last.get("status") in ("in_progress", "incomplete")
     continued = unfinished and last.get("type", "message") in ("message", "reasoning")
@@ -33,7 +30,7 @@ def as_chat(body: Json) -> Json:
     }
 
 
-def _add_item(messages: list[Json], item: Json) -> None:
+def _add_item(messages: list[Json], item: Json, traits: Traits) -> None:
     match item.get("type"):
         case "function_call":
             name = f"{item['namespace']}__{item['name']}" if item.get("namespace") else item["name"]
@@ -46,9 +43,11 @@ def _add_item(messages: list[Json], item: Json) -> None:
             texts = item.get("content") or item.get("summary")
             _add_to_reply(messages, "reasoning_content", texts[0]["text"] if texts else "")
         case _ if "role" not in item:
-            raise UnreadableError("an input item of an unknown type")
+            raise UnknownIdsError("an input item of an unknown type")
         case _ if item["role"] == "assistant" and (text := _first_text(item.get("content"))) is not None:
             _add_to_reply(messages, "content", text)
+        case _ if item["role"] == "assistant" and traits.release >= VLLM_0_35:
+            _add_to_reply(messages, "content", "")
         case _ if item["role"] == "assistant":  # a copy, since later items may add to it
             messages.append({**item, "tool_calls": list(item.get("tool_calls") or ())})
         case _:
@@ -86,5 +85,7 @@ def _functions(tools: list[Json]) -> list[Json]:
                 functions += [{**member, "name": f"{tool['name']}__{member['name']}"} for member in members]
             case "custom":
                 function = {"name": tool["name"], "description": tool.get("description")}
-                functions.append({**function, "parameters": _CUSTOM_TOOL_PARAMETERS})
+                functions.append({**function, "parameters": CUSTOM_TOOL_PARAMETERS})
+            case "tool_search" if tool.get("execution") == "client":
+                raise UnknownIdsError("the engine writes this tool itself")
     return functions

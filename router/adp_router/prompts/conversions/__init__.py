@@ -1,0 +1,1 @@
+"""Each engine's way from a Messages or Responses request to a chat request."""
