@@ -1,12 +1,15 @@
 """Finding a pool's tokenizer and template, and what a template may do."""
 
 import json
+from functools import partial
 
+import huggingface_hub
 import pytest
 from jinja2.exceptions import SecurityError
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from adp_router.config.schema import PoolConfig
+from adp_router.prompts.apis import Api
 from adp_router.prompts.reader import PromptReader, TokenizerError
 from adp_router.prompts.template import Template
 from adp_router.prompts.token_cache import TokenCache
@@ -40,6 +43,51 @@ def ids(text):
 async def test_a_tokenizer_comes_from_the_hub_by_name(threads, name):
     case = cases("vllm-0.32.0.jsonl")[0]
     assert_exact(await read(load(threads, name), case["request"]), case["tokens"])
+
+
+@pytest.mark.parametrize("is_offline", [False, True])
+def test_a_hub_out_of_reach_is_not_taken_for_a_missing_file(threads, folder, tmp_path, monkeypatch, is_offline):
+    repository, commit = tmp_path / "cache" / "models--org--model", "a" * 40
+    for name in ("refs", f"snapshots/{commit}", f".no_exist/{commit}"):
+        (repository / name).mkdir(parents=True)
+    (repository / "refs" / "main").write_text(commit)
+    snapshot = repository / "snapshots" / commit
+    (folder / "tokenizer.json").rename(snapshot / "tokenizer.json")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", is_offline)
+    monkeypatch.setattr(
+        huggingface_hub, "hf_hub_download", partial(huggingface_hub.hf_hub_download, local_files_only=True)
+    )
+    with pytest.raises(TokenizerError, match=r"cannot get tokenizer_config\.json"):
+        load(threads, "org/model")
+    configure(snapshot, chat_template="config", added_tokens_decoder={})
+    if not is_offline:
+        with pytest.raises(TokenizerError, match=r"cannot get chat_template\.jinja"):
+            load(threads, "org/model")
+        for name in ("chat_template.jinja", "chat_template.json"):
+            (repository / ".no_exist" / commit / name).touch()
+    assert load(threads, "org/model").has_template
+
+
+@pytest.mark.parametrize(
+    ("config", "template", "dialect", "asked"),
+    [
+        ({"architectures": ["DeepseekV32ForCausalLM"]}, "own end", "sglang", "chat messages responses"),
+        ({"model_type": "gpt_oss"}, "own end", "sglang", "responses"),
+        (None, "own end {# <|channel|> <|call|> #}", "vllm", "chat messages responses"),
+        ({"model_type": "deepseek_v3"}, "own end", "vllm", ""),
+    ],
+)
+async def test_a_template_that_the_engine_bypasses_is_not_used(threads, folder, config, template, dialect, asked):
+    async def remote(api, body):
+        return [1, 2]
+
+    configure(folder, chat_template=template)
+    if config:
+        (folder / "config.json").write_text(json.dumps(config))
+    reader = load(threads, folder, remote, dialect=dialect)
+    for api, body in ((Api.CHAT, chat("a")), (Api.MESSAGES, chat("a")), (Api.RESPONSES, {"input": "a"})):
+        assert_exact(await read(reader, body, api), [1, 2] if api.name.lower() in asked else ids("own end"))
 
 
 async def test_each_source_of_a_template_overrides_the_one_before(threads, folder):

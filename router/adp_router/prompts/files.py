@@ -81,15 +81,27 @@ class ModelFiles:
             raise TokenizerError(f"{problem}; {fix}") from error
 
     def _find(self, name: str) -> Path | None:
-        from huggingface_hub.errors import EntryNotFoundError
+        from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
         try:
             return self._fetch(name)
-        except (FileNotFoundError, EntryNotFoundError):
-            return None
         except Exception as error:
+            if isinstance(error, LocalEntryNotFoundError):  # the hub did not answer, or a mirror did in its own way
+                status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+                if status == 404 or self._is_absent_from_cache(name):
+                    return None
+            elif isinstance(error, FileNotFoundError | EntryNotFoundError):
+                return None
             problem = f"cannot get {name} of {self._source} ({_first_line(error)})"
             raise TokenizerError(f"{problem}; try again, or give a folder with the model's files") from error
+
+    def _is_absent_from_cache(self, name: str) -> bool:
+        """Whether the cache knows that the model has no such file. Offline, it stands for the hub, as for an engine."""
+        from huggingface_hub import constants, try_to_load_from_cache
+
+        repository, _, revision = self._source.partition("@")
+        is_noted = try_to_load_from_cache(repository, name, revision=revision or None) is not None
+        return is_noted or (constants.HF_HUB_OFFLINE and name != "tokenizer_config.json")
 
     def _fetch(self, name: str) -> Path:
         if self._folder is not None:
