@@ -10,10 +10,12 @@ from ssl import SSLContext
 from typing import NamedTuple
 
 from adp_router.config.schema import EndpointConfig
-from adp_router.doctor.survey import Survey, survey
+from adp_router.doctor.survey import SglangModel, Survey, sglang_model, survey
 from adp_router.engines.client import CallError, Client, open_session
 from adp_router.engines.registry import ENGINES
 from adp_router.prompts.apis import Api
+from adp_router.prompts.families import GPT_OSS, KIMI_K3, Family, family_of
+from adp_router.prompts.model_config import model_config
 
 _TIMEOUT_S = 10.0
 _PLAIN = re.compile(r"(?!(true|false|null)$)[a-z/][\w./:-]*(?<!:)", re.ASCII | re.IGNORECASE)
@@ -24,6 +26,10 @@ listen: 127.0.0.1:8080  # where clients connect
 admin:
   listen: 127.0.0.1:8081  # metrics, probes and status; off loopback it needs tokens
 pools:"""
+_TIMEOUTS = """\
+timeouts:
+  tokenize: 5s  # an engine may need more than the default of 1s for an agent's prompt of 100,000 tokens"""
+_STATE_CHUNK_TOKENS = 64
 
 
 class Sighting(NamedTuple):
@@ -31,6 +37,8 @@ class Sighting(NamedTuple):
     engine: str
     survey: Survey
     tokenize_error: str | None
+    family: Family | None
+    sglang: SglangModel
 
 
 async def look_at(endpoints: Sequence[EndpointConfig]) -> list[Sighting]:
@@ -55,8 +63,10 @@ def write(found: Sequence[Sighting], tokenizer: str | None, key_variable: str | 
         if model is not None:
             settings.insert(0, f"model: {_scalar(model)}  # what clients ask for; its adapters are found while running")
         for member in members:
-            settings += _item(list(_endpoint(member, key_variable)))
+            settings += _item(_with_states(list(_endpoint(member, key_variable)), member))
         lines += _item(settings)
+    if any(_asks_engine(members, tokenizer) for members in pools.values()):
+        lines.append(_TIMEOUTS)
     return "\n".join(lines) + "\n"
 
 
@@ -69,11 +79,33 @@ async def _look(client: Client, endpoint: EndpointConfig) -> Sighting:
     found = await survey(client, named)
     engine = named or found.engine or "openai"
     chat = {"model": next((model.id for model in found.models), ""), "messages": [{"role": "user", "content": "Hi"}]}
+    sglang = await sglang_model(client) if engine == "sglang" else SglangModel()
+    family = await asyncio.to_thread(_family, found, sglang)
     try:
-        ids = await ENGINES[engine](client).tokenize(Api.CHAT, chat)
+        problem = None if await ENGINES[engine](client).tokenize(Api.CHAT, chat) else f"{endpoint.url} gave no ids"
     except CallError as error:
-        return Sighting(endpoint, engine, found, str(error))
-    return Sighting(endpoint, engine, found, None if ids else f"{endpoint.url} gave no ids")
+        problem = str(error)
+    return Sighting(endpoint, engine, found, problem, family, sglang)
+
+
+def _family(found: Survey, sglang: SglangModel) -> Family | None:
+    """Blocks. What an endpoint names is never downloaded."""
+    names = [name for model in found.models[:1] for name in (sglang.model_path, model.root, model.id) if name]
+    if sglang.model_type or sglang.architectures:
+        return family_of({"model_type": sglang.model_type, "architectures": sglang.architectures})
+    return family_of(model_config(names[0], may_download=False) if names else None, *names)
+
+
+def _asks_engine(members: list[Sighting], given: str | None) -> bool:
+    first = members[0]
+    if given is not None:
+        return given == "engine" or bool(first.family and first.family.bypassed(first.engine))
+    # The flag that the comment asks for will make it answer.
+    return _needs_render_routes(first) or all(member.tokenize_error is None for member in members)
+
+
+def _needs_render_routes(found: Sighting) -> bool:
+    return found.engine == "vllm" and found.family in (GPT_OSS, KIMI_K3)
 
 
 def _tokenizer(members: list[Sighting], given: str | None) -> Iterator[str]:
@@ -82,15 +114,51 @@ def _tokenizer(members: list[Sighting], given: str | None) -> Iterator[str]:
     is_at_hand = _HUB_NAME.fullmatch(root) or (root and os.path.lexists(Path(root, "tokenizer.json")))
     example = _scalar(root) if is_at_hand else "ORG/MODEL"
     errors = [member.tokenize_error for member in members if member.tokenize_error is not None]
+    family, engine = members[0].family, members[0].engine
+    bypassed = sorted(api.value for api in family.bypassed(engine)) if family else []
+    if family and _needs_render_routes(members[0]):
+        yield f"# {family.name}: start vLLM with --enable-scale-out, or some prompts match only what this router sent."
+    elif family is GPT_OSS and engine == "sglang":
+        yield "# gpt-oss: SGLang has no route that tokenizes Responses, so they match only what this router sent."
     if given is not None:
         yield f"tokenizer: {_scalar(given)}"
         yield "# chat_template: FILE  # if the engine was started with a template of its own"
-    elif not errors:
+        if bypassed and given != "engine":
+            yield f"# The engine uses no template on {', '.join(bypassed)}, so it is asked for those ids."
+    elif _asks_engine(members, None):
         yield "tokenizer: engine  # the engine's own ids, at the cost of a call for each request"
-        yield f"# tokenizer: {example}  # faster; doctor then says whether the pool also needs a chat_template"
+        if family and not family.has_tokenizer_json:
+            yield f"# {family.name} has no tokenizer.json, so no local tokenizer will do."
+        elif family and Api.CHAT.value in bypassed:
+            yield f"# The engine renders {family.name} with code of its own, so a local tokenizer would not be faster."
+        else:
+            yield f"# tokenizer: {example}  # faster; doctor then says whether the pool also needs a chat_template"
     else:
         yield f"# The engine did not tokenize for the router: {_scalar(errors[0])}"
         yield f"# tokenizer: {example}  # without one, text matches only what this router sent"
+
+
+def _with_states(lines: list[str], found: Sighting) -> list[str]:
+    """SGLang's events name only the attention blocks of a hybrid model, so the router needs its rule for states."""
+    sglang, page_tokens = found.sglang, found.survey.facts.block_size or 1
+    is_hybrid = sglang.uses_mamba_radix_cache or (found.family is not None and found.family.is_hybrid)
+    if found.engine != "sglang" or not is_hybrid or sglang.disable_radix_cache:
+        return lines
+    strategy = sglang.mamba_radix_cache_strategy or "auto"
+    if strategy == "auto":
+        strategy = "extra_buffer" if page_tokens > 1 or not sglang.disable_overlap_schedule else "no_buffer"
+    if strategy.startswith("extra_buffer"):
+        rule = f"align_tokens: {max(page_tokens, _STATE_CHUNK_TOKENS)}, at_branch: instead"
+    else:
+        rule = "align_tokens: 1, at_branch: never"
+    if 16 <= (chunk_tokens := sglang.chunked_prefill_size or 0) <= 2**24:
+        rule += f", interval_tokens: {chunk_tokens}"
+    cache = next((line for line in lines if line.startswith("cache: {")), "cache: {}")
+    return [
+        *(line for line in lines if line != cache),
+        "# A hybrid model resumes only where SGLang saved a state, and its events do not say where.",
+        cache.replace("{", f"{{states: {{{rule}}}{'' if cache == 'cache: {}' else ', '}", 1),
+    ]
 
 
 def _endpoint(found: Sighting, key_variable: str | None) -> Iterator[str]:

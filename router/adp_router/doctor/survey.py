@@ -1,7 +1,7 @@
 """What an endpoint tells of itself, by calls that change nothing."""
 
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -37,6 +37,29 @@ class Survey(NamedTuple):
     def may_be_sidecar(self) -> bool:
         """A sidecar lists its engine's models, and hides the routes that tell the rest."""
         return self.engine in ("vllm", "sglang") and self.facts == Facts()
+
+
+class SglangModel(msgspec.Struct):
+    """What SGLang tells of its model, and of how it caches recurrent states."""
+
+    model_path: str | None = None
+    model_type: str | None = None
+    architectures: list[str] | None = None
+    uses_mamba_radix_cache: bool | None = None
+    mamba_radix_cache_strategy: str | None = None
+    disable_overlap_schedule: bool | None = None
+    disable_radix_cache: bool | None = None
+    chunked_prefill_size: int | None = None
+
+
+async def sglang_model(client: Client) -> SglangModel:
+    told: dict[str, Any] = {}
+    for route in ("/server_info", "/model_info"):
+        with suppress(CallError):
+            told |= shaped(await client.get_json(route), dict[str, Any])
+    with suppress(CallError):
+        return shaped(told, SglangModel)
+    return SglangModel()
 
 
 def advice(error: CallError, *, for_key: str, for_certificate: str) -> str:
