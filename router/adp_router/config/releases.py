@@ -39,4 +39,5 @@ def omits_zero(engine: str, version: str | None, route: str) -> bool:
 
 
 def _is_older(version: str | None, release: str) -> bool:
-    return (0, 0, 0) < release_of(version) < release_of(release)
+    """A build from source without its tags calls itself 0.0 or 0.1."""
+    return (0, 2, 0) <= release_of(version) < release_of(release)

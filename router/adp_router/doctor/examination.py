@@ -25,6 +25,7 @@ from adp_router.engines.client import CallError, Client, open_session
 from adp_router.engines.registry import ENGINES
 from adp_router.prompts.apis import Api
 from adp_router.prompts.reader import PromptReader, TokenizerError
+from adp_router.prompts.releases import release_to_follow
 from adp_router.prompts.threads import Threads
 from adp_router.prompts.token_cache import TokenCache
 
@@ -114,6 +115,7 @@ class _Examination:
         client = Client(self._session, endpoint.url, endpoint.api_key, _REQUEST_TIMEOUT_S, self._ssl)
         model = self._pool.model or next((model.id for model in found.models), "default")
         engine, ranks = ENGINES[endpoint.engine](client), endpoint.ranks or facts.ranks or 1
+        engine.tokenizing.follow(facts.version)
         return Subject(self._pool, endpoint, engine, model, facts, peering, ranks, facts.block_size)
 
     def _connect(self, url: str, token: str | None, ssl: SSLContext | None = None) -> Client:
@@ -137,10 +139,11 @@ class _Examination:
         self, subject: Subject, source: Source, stack: AsyncExitStack
     ) -> tuple[Finding, PromptReader | None]:
         """With the reader, if it is fit to try the other APIs with."""
+        release = release_to_follow(subject.facts.version)
         threads = stack.enter_context(closing(Threads(_REQUEST_TIMEOUT_S)))
         try:
             reader = await asyncio.to_thread(
-                PromptReader.load, self._pool, TokenCache(0), threads, subject.engine.tokenize
+                PromptReader.load, self._pool, TokenCache(0), threads, subject.engine.tokenize, lambda: release
             )
         except TokenizerError as error:
             problem, _, fix = str(error).rpartition("; ")

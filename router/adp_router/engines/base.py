@@ -51,7 +51,7 @@ class Engine:
 
     def __init__(self, client: Client) -> None:
         self.client = client
-        self._tokenizing = self._tokenizing_kind(client)
+        self.tokenizing = self._tokenizing_kind(client)
 
     async def check_health(self, headers: dict[str, str] | None = None) -> bytes:
         return await self.client.get("/health", headers)
@@ -84,4 +84,4 @@ class Engine:
 
     async def tokenize(self, api: Api, body: dict[str, Any]) -> Sequence[int]:
         """The token ids that the engine would make of a request."""
-        return await self._tokenizing.ids(api, body)
+        return await self.tokenizing.ids(api, body)

@@ -40,7 +40,7 @@ class Sglang(Engine):
         reply = await self.client.get_json("/server_info")
         info = shaped(reply, _ServerInfo)
         version = info.version[:64] if isinstance(info.version, str) else None
-        self._tokenizing.follow(version)
+        self.tokenizing.follow(version)
         # Newer releases count the ranks of DP attention apart from replicas, and allow only one of the two.
         ranks = max(info.dp_size or 1, info.attn_dp_size or 1)
         announced = announcements.of_sglang(self.client.url, reply, ranks)

@@ -54,7 +54,7 @@ class Vllm(Engine):
             version = shaped(await self.client.get_json("/version"), _Version).version
             if any(release_of(version)):
                 facts = facts._replace(version=version[:64])
-        self._tokenizing.follow(facts.version)
+        self.tokenizing.follow(facts.version)
         return facts
 
     async def is_lockstep(self) -> bool | None:
