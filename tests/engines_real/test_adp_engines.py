@@ -91,7 +91,7 @@ def test_predictions_are_exact_with_salts_and_eviction(setup, router, report):
     rng, results, seen, forgotten, from_tier = Random(6), [], set(), 0, 0
     with connect(router.url) as client:
         for chat in chats(rng, 150):
-            result = chat.send(client, stream=rng.random() < 0.5)
+            result = chat.send(client, stream=rng.random() < 0.5, wants_ids=False)
             ranks = json.loads(fetch(f"{router.admin_url}/v1/decisions/{result.id}"))["ranks"]
             loaded = next(rank.get("cpu_tokens", 0) for rank in ranks if rank["id"] == result.rank)
             results.append(result._replace(matched=result.matched + loaded))

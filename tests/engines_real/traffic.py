@@ -60,12 +60,12 @@ class Chat:
         self.turns += 1
         return self
 
-    def send(self, client, *, stream=False):
+    def send(self, client, *, stream=False, wants_ids=True):
         raw = client.chat.completions.with_raw_response.create(
             model=self.model,
             messages=self.messages,
             max_tokens=1,
-            extra_body={"return_token_ids": True, "cache_salt": self.salt},
+            extra_body={"return_token_ids": wants_ids, "cache_salt": self.salt},
             **({"tools": [TOOL]} if self.has_tools else {}),
             **({"stream": True, "stream_options": {"include_usage": True}} if stream else {}),
         )

@@ -108,10 +108,13 @@ async def silent_replays(sources: Sequence[EventSource]) -> list[str]:
 
 
 async def await_matches(observer: CacheObserver, prompt: Prompt, beyond: int, timeout_s: float) -> list[int]:
-    """Events trail the reply, so wait for more than `beyond` ranks to hold the prompt."""
+    """Events trail the reply, so wait for more than `beyond` ranks to hold the prompt.
+
+    A short match counts as none: with blocks of one token, any two prompts may begin alike.
+    """
     deadline_s = asyncio.get_running_loop().time() + timeout_s
     while True:
-        matches = await observer.matches(prompt)
+        matches = [tokens * (tokens > prompt.length // 4) for tokens in await observer.matches(prompt)]
         if np.count_nonzero(matches) > beyond or asyncio.get_running_loop().time() >= deadline_s:
             return matches
         await asyncio.sleep(_POLL_S)

@@ -148,7 +148,7 @@ async def _check_observer(subject: Subject, source: Source, wait_s: float) -> li
     plain = subject.new_ids()
     await subject.send(salted := _salted(plain))
     own = await await_matches(source.observer, subject.prompt_of(salted), 0, wait_s)
-    if any(own) and not any(await source.observer.matches(subject.prompt_of(plain))):
+    if any(own) and not any(await await_matches(source.observer, subject.prompt_of(plain), 0, 0)):
         return []
     fix = "use vLLM 0.17 or SGLang 0.5.18 or later; an embedded probe needs the engine's form of `salt`"
     return [failure("salt", f"the engine keeps salts apart, but {source.place} does not", fix)]
