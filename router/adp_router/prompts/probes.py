@@ -22,9 +22,9 @@ _Answer = TypeVar("_Answer")
 
 _MAX_AGE = 6  # about a minute, at the usual interval of health checks
 _ASKED = {"role": "user", "content": "Hi"}
-_NOTE = {"role": "system", "content": [text_part("one \n \n "), text_part("two"), text_part("three")]}
-# Its length shows whether the note was moved, even if the template itself gathers system messages at the front.
-_WITH_NOTE = {"system": "Be", "messages": [_ASKED, _NOTE, _ASKED]}
+# A prompt's length shows whether such a note was moved, even if the template gathers system messages itself. The
+# second is for a template with which the first happens to give the same length either way.
+_NOTES = ([text_part("one \n \n "), text_part("two"), text_part("three")], "one")
 _THOUGHT = [{"type": "thinking", "thinking": "Hm"}, {"type": "tool_use", "id": "a1b2c3d4e", "name": "f", "input": {}}]
 _RESULT = [{"type": "tool_result", "tool_use_id": "a1b2c3d4e", "content": "Done"}]
 _WITH_THOUGHT = {"messages": [_ASKED, {"role": "assistant", "content": _THOUGHT}, {"role": "user", "content": _RESULT}]}
@@ -141,10 +141,14 @@ class SglangProbes(_Probes):
 async def _keeps_inline_system(
     traits: Traits, convert: Callable[[Json, Traits], Json], ask: Ask, count: Count
 ) -> bool | None:
-    tokens = await count(_WITH_NOTE)
-    kept, moved = [await ask(convert(_WITH_NOTE, replace(traits, keeps_inline_system=one))) for one in (True, False)]
-    fitting = [keeps for keeps, ids in ((True, kept), (False, moved)) if ids is not None and len(ids) == tokens]
-    return fitting[0] if len(fitting) == 1 else None
+    for note in _NOTES:
+        body = {"system": "Be", "messages": [_ASKED, {"role": "system", "content": note}, _ASKED]}
+        tokens = await count(body)
+        kept, moved = [await ask(convert(body, replace(traits, keeps_inline_system=one))) for one in (True, False)]
+        fitting = [keeps for keeps, ids in ((True, kept), (False, moved)) if ids is not None and len(ids) == tokens]
+        if len(fitting) == 1:
+            return fitting[0]
+    return None
 
 
 def _called(name: str, argument: str, **fields: str) -> Json:
