@@ -92,3 +92,16 @@ async def test_wrong_arguments_exit_with_2(arguments):
     result = await run(*arguments)
     assert (result.exit_code, result.stdout) == (2, "")
     assert result.stderr
+
+
+async def test_init_writes_lockstep_only_where_the_router_might_not_find_it(tmp_path):
+    (tmp_path / "config.json").write_text('{"num_experts": 4}')
+    listing = {"/v1/models": {"data": [{"id": "m", "owned_by": "vllm", "root": str(tmp_path)}]}}
+    async with (
+        Stub(routes=recorded("vllm-experts-routes.json") | listing) as vllm,
+        Stub(routes=recorded("sglang-dp-attention-routes.json")) as sglang,
+    ):
+        by_model = (await run("init", vllm.url)).stdout
+        by_engine = (await run("init", sglang.url, "--engine", "sglang")).stdout
+    assert "  lockstep: true  # the model's config.json has experts" in by_model
+    assert "# lockstep: true  # as it reports" in by_engine

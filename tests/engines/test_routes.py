@@ -120,3 +120,40 @@ async def test_a_fallback_is_warned_of_once_unless_the_engine_refuses_the_reques
     assert MESSAGES in warning
     assert "tokenize_failed" in warning
     assert caplog.text.count("Prompts of pool") == 1
+
+
+@pytest.mark.parametrize(
+    ("route", "model", "is_base"), [(CHAT, "sql", True), (CHAT, "base:sql", False), (RESPONSES, "base:sql", True)]
+)
+async def test_sglang_runs_an_adapter_only_by_its_full_name_and_never_on_responses(route, model, is_base):
+    body = {"messages" if route == CHAT else "input": [asked("Hello there. " * 40)]}
+    pool = {"model": "base", "adapters": ["sql"]}
+    async with Stub() as stub, running({"url": stub.url, "engine": "sglang"}, pool=pool) as router:
+        replies = [await router.post(body | {"model": name}, route) for name in ("base", model)]
+    assert (replies[1].matched > 0) == is_base
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ({"x-claude-code-session-id": "s"}, {"x-claude-code-session-id": "s", "x-claude-code-agent-id": "a"}),
+        ({"session-id": "s", "thread-id": "s"}, {"session-id": "s", "thread-id": "t"}),
+        ({"session_id": "s"}, {"session_id": "t"}),
+    ],
+)
+@pytest.mark.parametrize("key", [None, "k" * 32])
+async def test_agents_session_headers_name_a_conversation(one, other, key):
+    top = {"tenants": {"secret": "s" * 32, "keys": [{"name": "acme", "api_key": key}]}} if key else {}
+    async with Stub() as stub, running({"url": stub.url, "ranks": 4}, pool={"policy": "conversation"}, **top) as router:
+        sent = [headers | {"authorization": f"Bearer {key}"} for headers in (one, other, one, other, one)]
+        ranks = [(await router.complete(ids(20, at), headers)).rank for at, headers in enumerate(sent)]
+    assert ranks[0] == ranks[2] == ranks[4] != ranks[1] == ranks[3]
+    assert all((stub.seen[0].headers[name] == value) == (key is None) for name, value in one.items())
+
+
+async def test_trtllm_gets_an_agents_session_in_a_header_that_it_reads():
+    async with Stub() as stub, running({"url": stub.url, "engine": "trtllm"}) as router:
+        for text, session in (("a", "s"), ("b", "s"), ("a", "t")):
+            await router.post({"messages": [asked(text)]}, headers={"x-claude-code-session-id": session})
+    first, same, other = (seen.headers["x-session-id"] for seen in stub.seen)
+    assert first == same != other

@@ -5,12 +5,13 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.engines_real.processes import ENGINES, TEMPLATE, Process
+from tests.engines_real.processes import ENGINES, Process
 
 PORT = 18600
 REPLAY_PORT = PORT + 20
 MODEL = "tiny"
 CONTEXT_TOKENS = 2048
+TEMPLATE = Path(__file__).with_name("agents.jinja")
 SHIMS = Path(__file__).with_name("shims")
 
 _EVENTS = {"publisher": "zmq", "endpoint": f"tcp://*:{PORT + 10}", "replay_endpoint": f"tcp://*:{REPLAY_PORT}"}

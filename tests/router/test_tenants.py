@@ -118,8 +118,9 @@ async def test_what_steers_an_engine_does_not_reach_it(engine):
     assert (seen.headers["content-type"], seen.headers["traceparent"]) == ("application/json", "t")
 
 
-async def test_media_cannot_be_named_by_a_shared_id(engine):
-    messages = [{"role": "user", "content": [{"type": "image_url", "image_url": None, "uuid": "theirs"}]}]
+@pytest.mark.parametrize("image", [{"image_url": None, "uuid": "u"}, {"image_url": {"url": "x", "content_hash": "h"}}])
+async def test_media_cannot_be_named_by_a_shared_id(engine, image):
+    messages = [{"role": "user", "content": [{"type": "image_url", **image}]}]
     async with running(engine.url, tenants=tenants()) as router:
         assert (await router.post({"messages": messages}, headers=ACME)).error_code == "cannot_isolate"
 

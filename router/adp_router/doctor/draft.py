@@ -13,13 +13,14 @@ from adp_router.config.schema import EndpointConfig
 from adp_router.doctor.survey import SglangModel, Survey, sglang_model, survey
 from adp_router.engines.client import CallError, Client, open_session
 from adp_router.engines.registry import ENGINES
+from adp_router.fleet.lockstep import Basis, Lockstep, conclude
+from adp_router.health.lockstep import read_signs
 from adp_router.prompts.apis import Api
 from adp_router.prompts.families import GPT_OSS, KIMI_K3, Family, family_of
-from adp_router.prompts.model_config import model_config
+from adp_router.prompts.model_config import HUB_NAME, model_config
 
 _TIMEOUT_S = 10.0
 _PLAIN = re.compile(r"(?!(true|false|null)$)[a-z/][\w./:-]*(?<!:)", re.ASCII | re.IGNORECASE)
-_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 _HEAD = """\
 # Written by `adp-router init`. Test it with `adp-router doctor -c FILE`, and run it with `adp-router serve -c FILE`.
 listen: 127.0.0.1:8080  # where clients connect
@@ -39,6 +40,7 @@ class Sighting(NamedTuple):
     tokenize_error: str | None
     family: Family | None
     sglang: SglangModel
+    lockstep: Lockstep
 
 
 async def look_at(endpoints: Sequence[EndpointConfig]) -> list[Sighting]:
@@ -85,7 +87,8 @@ async def _look(client: Client, endpoint: EndpointConfig) -> Sighting:
         problem = None if await ENGINES[engine](client).tokenize(Api.CHAT, chat) else f"{endpoint.url} gave no ids"
     except CallError as error:
         problem = str(error)
-    return Sighting(endpoint, engine, found, problem, family, sglang)
+    signs = await read_signs(ENGINES[engine](client), None) if (found.facts.ranks or 1) > 1 else {}
+    return Sighting(endpoint, engine, found, problem, family, sglang, conclude([(None, signs)], found.facts.ranks or 1))
 
 
 def _family(found: Survey, sglang: SglangModel) -> Family | None:
@@ -111,7 +114,7 @@ def _needs_render_routes(found: Sighting) -> bool:
 def _tokenizer(members: list[Sighting], given: str | None) -> Iterator[str]:
     """The engine's own is right whatever flags it was started with, which its name for the model cannot promise."""
     root = next((model.root for member in members for model in member.survey.models[:1] if model.root), "")
-    is_at_hand = _HUB_NAME.fullmatch(root) or (root and os.path.lexists(Path(root, "tokenizer.json")))
+    is_at_hand = HUB_NAME.fullmatch(root) or (root and os.path.lexists(Path(root, "tokenizer.json")))
     example = _scalar(root) if is_at_hand else "ORG/MODEL"
     errors = [member.tokenize_error for member in members if member.tokenize_error is not None]
     family, engine = members[0].family, members[0].engine
@@ -173,12 +176,14 @@ def _endpoint(found: Sighting, key_variable: str | None) -> Iterator[str]:
         yield f"# It also lists {', '.join(others[:8])}. Each needs a pool, unless this one is left with no `model`."
     if facts.ranks:
         yield f"# ranks: {facts.ranks}  # as it reports; while this is unset, the router follows it"
-    if (facts.ranks or 1) > 1:
-        yield "# lockstep: true  # if the ranks step together, as those of a model with expert layers do"
+    yield from _lockstep(found.lockstep)
     if found.engine == "adp-router":
         yield "# cache: {url: URL, token: TOKEN}  # the sidecar's admin listener, unless it is open on the next port"
     elif facts.event_sources and len(facts.event_sources) == facts.ranks:
         yield f"cache: {{source: events}}  # announced at {facts.event_sources[0].address}"
+        if facts.event_sources[-1].node:
+            nodes = facts.event_sources[0].nodes
+            yield f"# Its {nodes} nodes each publish their own events. Add their hosts, in order, as cache.nodes."
     elif found.engine == "trtllm":
         yield "# cache: {source: events}  # needs event_buffer_max_size, and no other reader of the events"
     elif found.survey.may_be_sidecar:
@@ -187,6 +192,16 @@ def _endpoint(found: Sighting, key_variable: str | None) -> Iterator[str]:
         yield "# It announces no KV events within reach, so its cache is learned. See its --kv-events-config."
     else:
         yield "cache: {source: learned}  # this engine publishes no KV events"
+
+
+def _lockstep(found: Lockstep) -> Iterator[str]:
+    key = f"lockstep: {str(found.holds).lower()}"
+    if found.basis is Basis.ENGINE:
+        yield f"# {key}  # as it reports; while this is unset, the router follows it"
+    elif found.basis is Basis.MODEL:  # the router may run where that file is not
+        yield f"{key}  # the model's config.json has {'experts' if found.holds else 'no experts'}"
+    elif found.basis is Basis.NONE:
+        yield "# lockstep: true  # if the model has experts; while this is unset, the router learns it from traffic"
 
 
 def _item(lines: list[str]) -> list[str]:

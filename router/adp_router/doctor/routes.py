@@ -14,6 +14,7 @@ from adp_router.doctor.samples import INVALID, NOT_SERVED, agents_request, plain
 from adp_router.doctor.sources import Source
 from adp_router.doctor.subject import Served, Subject
 from adp_router.engines.client import CallError
+from adp_router.engines.tokenizing import UntoldError
 from adp_router.prompts.apis import Api
 from adp_router.prompts.reader import PromptReader
 
@@ -90,7 +91,7 @@ class _Trial:
             effect = "are placed by load" if fallback == "unreadable" else "match only what this router sent"
             verdict = f"prompts on {route} fall back ({fallback}), and {effect}"
             if fallback == "unknown_ids":
-                return warning(self._check, verdict, "see the manual's recipe for this model and engine")
+                return warning(self._check, verdict, await self._why_untold(body))
             return fault(self._check, verdict, f"{_OWN_TOKENS}; vLLM tokenizes every API with --enable-scale-out")
         if theirs is None:
             return skipped(self._check, f"replies on {route} do not count the prompt's tokens")
@@ -105,6 +106,15 @@ class _Trial:
             verdict = f"our tokens on {route} are not the engine's: they match less than the {reused} that it reused"
             return failure(self._check, verdict, _OWN_TOKENS)
         return ok(self._check, f"our tokens on {route} match what the engine cached")
+
+    async def _why_untold(self, body: dict[str, Any]) -> str:
+        try:
+            await self._subject.engine.tokenize(self._api, body)
+        except UntoldError as error:
+            return str(error)
+        except CallError:
+            pass
+        return "see the manual's recipe for this model and engine"
 
     def _without_reuse(self) -> Finding:
         verdict = f"replies on {self._api.value} show no reuse, so its pin is untested and its predictions unaudited"

@@ -94,7 +94,7 @@ def _judge_block_size(subject: Subject, visits: list[Visit]) -> Finding:
     reported, cached = max(visit.matches), visit.second.cached_tokens or 0
     size = subject.block_size
     if reported == cached:
-        return ok("block size", f"{f'{size} tokens, and ' if size else ''}the match equals cached_tokens")
+        return ok("block size", f"{f'{size} token(s), and ' if size else ''}the match equals cached_tokens")
     if reported < cached < reported + (size or 0):
         return ok("block size", "the match equals cached_tokens, less the part of a block that is reused too")
     fix = "make the probe or the events count in the blocks that the engine reuses"

@@ -84,15 +84,6 @@ class Client:
         """As `post_json`, for what a client wrote. orjson would refuse half a surrogate pair, and make NaN null."""
         return self._parse(route, await self.post(route, json.dumps(body, separators=(",", ":")).encode()))
 
-    async def get_if_offered(self, route: str) -> Any:
-        """As `get_json`, but None where the endpoint answers with anything else."""
-        try:
-            return await self.get_json(route)
-        except CallError as error:
-            if error.status is None:
-                raise
-            return None
-
     def _parse(self, route: str, reply: bytes) -> Any:
         try:
             return orjson.loads(reply)

@@ -54,7 +54,7 @@ class Sglang(Engine):
 
     async def is_lockstep(self) -> bool | None:
         """Without DP attention its ranks are replicas, whatever the model."""
-        match await self.client.get_if_offered("/server_info"):
+        match await self.client.get_json("/server_info"):
             case {"attn_dp_size": int(ranks)} if ranks > 1:
                 return True
             case {"enable_dp_attention": bool(is_on)}:

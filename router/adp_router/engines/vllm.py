@@ -59,7 +59,7 @@ class Vllm(Engine):
 
     async def is_lockstep(self) -> bool | None:
         """Only a development route tells. The ranks of a dense model are engines of their own."""
-        match await self.client.get_if_offered("/server_info?config_format=json"):
+        match await self.client.get_json("/server_info?config_format=json"):
             case {"vllm_config": {"parallel_config": {"is_moe_model": bool(has_experts), **rest}}}:
                 return has_experts and rest.get("data_parallel_size") != 1
         return None

@@ -14,16 +14,17 @@ _EXPERT_COUNTS = ("num_experts", "n_routed_experts", "num_local_experts", "moe_n
 _MAX_DEPTH = 4
 
 
-async def read_signs(engine: Engine, pool: PoolConfig | None, *, may_download: bool = False) -> dict[Basis, bool]:
-    """Raises `CallError` if the engine gives no answer at all. Of itself it downloads only beside the tokenizer."""
-    if (told := await engine.is_lockstep()) is not None:
-        return {Basis.ENGINE: told}
+async def read_signs(engine: Engine, pool: PoolConfig | None) -> dict[Basis, bool]:
+    """What an endpoint names is never downloaded."""
+    with suppress(CallError):
+        if (told := await engine.is_lockstep()) is not None:
+            return {Basis.ENGINE: told}
     model, tokenizer = (None, None) if pool is None else (pool.model, pool.tokenizer)
     with suppress(CallError):
         model = await engine.model_source() or model
     for basis, source in ((Basis.MODEL, model), (Basis.TOKENIZER, tokenizer)):
         if source and (Path(source).is_absolute() or HUB_NAME.fullmatch(source)):
-            config = await asyncio.to_thread(model_config, source, may_download=may_download or source == tokenizer)
+            config = await asyncio.to_thread(model_config, source, may_download=source == tokenizer)
             if config:
                 return {basis: has_experts(config)}
     return {}

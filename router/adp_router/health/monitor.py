@@ -28,6 +28,8 @@ _DISCOVERY_WAIT_S = 2.0
 _SLEEP_WAIT_S = 1.0
 _TABLE_INTERVAL_S = 0.1
 _CHECKS_FOR_EACH_LISTING = 5
+_LOCKSTEP_TRIES = 3
+_NOT_READ = (Basis.SIDECAR, Basis.TRAFFIC)
 
 
 class Monitor:
@@ -75,17 +77,15 @@ class Monitor:
         while True:
             await self._may_be_new.wait()
             self._may_be_new.clear()
-            try:
+            for _ in range(_LOCKSTEP_TRIES):  # vLLM's first answer takes seconds, as it lists its packages
                 signs = await read_signs(self.engine, self._fleet.config)
-            except CallError:
+                kept = {one: holds for one, holds in endpoint.lockstep_signs.items() if one in _NOT_READ}
+                if kept | signs != endpoint.lockstep_signs:
+                    endpoint.lockstep_signs = kept | signs
+                    self._fleet.refresh()
+                if Basis.ENGINE in signs or Basis.MODEL in signs:
+                    break
                 await asyncio.sleep(self.config.interval)
-                self._may_be_new.set()
-                continue
-            kept = (Basis.SIDECAR, Basis.TRAFFIC)
-            endpoint.lockstep_signs = {
-                one: holds for one, holds in endpoint.lockstep_signs.items() if one in kept
-            } | signs
-            self._fleet.refresh()
 
     async def watch_health(self) -> None:
         await self._follow_events()

@@ -1,6 +1,7 @@
 """A request's body: parsing it within bounds, and what it says of its cache's scope and its conversation."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -10,6 +11,7 @@ from xxhash import xxh3_128_intdigest
 from adp_router.cache.keys import Scope
 from adp_router.messages.catalog import Model
 from adp_router.messages.errors import RefusedError
+from adp_router.prompts.apis import Api
 from adp_router.prompts.bodies import written
 from adp_router.request.headers import CONVERSATIONS, SUBAGENT
 from adp_router.request.members import split_leniently
@@ -54,18 +56,21 @@ def text_of(fields: dict[str, Any], key: str) -> str | None:
     return value if value.isascii() else value.encode(errors="backslashreplace").decode()
 
 
-def scope_of(fields: dict[str, Any], model: Model, dialect: str) -> Scope:
+def scope_of(api: Api | None, fields: dict[str, Any], model: Model, dialect: str) -> Scope:
     adapter, salt = model.adapter, text_of(fields, "cache_salt") if "cache_salt" in fields else None
-    if dialect == "sglang":
-        adapter = adapter or text_of(fields, "lora_path")
+    if dialect == "sglang":  # it lists an adapter by its bare name, but runs the base model for that
+        named = None if adapter == fields.get("model") else adapter
+        adapter = None if api is Api.RESPONSES else named or text_of(fields, "lora_path")
     return Scope(model.base, adapter, salt)
 
 
-def conversation_id(fields: dict[str, Any], read: dict[bytes, bytes]) -> bytes | None:
+def conversation_id(
+    fields: dict[str, Any], read: dict[bytes, bytes], headers: Sequence[bytes] = CONVERSATIONS
+) -> bytes | None:
     params = fields.get("conversation_params")
     if isinstance(params, dict) and (named := text_of(params, "conversation_id")):
         return named.encode()
-    session = next(filter(None, map(read.get, CONVERSATIONS)), None)
+    session = next(filter(None, map(read.get, headers)), None)
     return session + b"\n" + read[SUBAGENT] if session and SUBAGENT in read else session
 
 

@@ -16,7 +16,17 @@ from adp_router.prompts.apis import Api
 from adp_router.prompts.reader import PromptReader
 from adp_router.request import bodies, isolation
 from adp_router.request.context import RequestContext
-from adp_router.request.headers import PIN, REQUEST_ID, STRICT, Headers, RawHeaders, is_among, sort_headers, values_of
+from adp_router.request.headers import (
+    ENGINES_CONVERSATIONS,
+    PIN,
+    REQUEST_ID,
+    STRICT,
+    Headers,
+    RawHeaders,
+    is_among,
+    sort_headers,
+    values_of,
+)
 from adp_router.request.tenants import Tenant, Tenants
 from adp_router.request.usage import ask_for_usage
 from adp_router.telemetry.logs import clip
@@ -127,7 +137,7 @@ class Intake:
         self, api: Api | None, fields: dict[str, Any] | None, body_bytes: int, model: Model, record: RequestRecord
     ) -> Prompt:
         dialect = self._dialects[model.pool]
-        scope = bodies.scope_of(fields or {}, model, dialect)
+        scope = bodies.scope_of(api, fields or {}, model, dialect)
         if api is None:
             return Prompt.unread(scope, 0)
         if fields is None or (scope.salt is None and fields.get("cache_salt") is not None):
@@ -149,9 +159,11 @@ class Intake:
             )
         if conversation := bodies.conversation_id(fields, read):
             wanted.conversation = bodies.conversation_key(conversation, scope)
-        elif self._dialects[wanted.pool] == "trtllm" and (opening := bodies.opening_of(fields)):
-            # The server chooses among its ranks itself, and keeps a conversation together only if it has an id.
-            headers.passed += b"x-session-id: %x\r\n" % bodies.conversation_key(opening, scope)
+        if self._dialects[wanted.pool] != "trtllm" or bodies.conversation_id(fields, read, ENGINES_CONVERSATIONS):
+            return
+        # The server chooses among its ranks itself, and keeps a conversation together only by an id that it reads.
+        if name := conversation or bodies.opening_of(fields):
+            headers.passed += b"x-session-id: %x\r\n" % bodies.conversation_key(name, scope)
 
     def _resolve(self, name: str | None, record: RequestRecord) -> Model:
         model = self._scheduler.catalog.resolve(name)
