@@ -98,9 +98,12 @@ class _Trial:
         if prompt.length != theirs:
             verdict = f"our tokens on {route} differ from the engine's in length, {prompt.length} against {theirs}"
             return fault(self._check, verdict, _OWN_TOKENS)
-        reused = max(reply.cached_tokens or 0 for reply in replies)
-        if observer is None or not replies[-1].is_hit:
+        repeat = replies[-1]
+        for _ in range(self._subject.ranks - 1):  # if the pin is ignored, it may take every rank's turn to meet again
+            repeat = repeat if repeat.is_hit or observer is None else await send(self._subject, self._api, body)
+        if observer is None or not repeat.is_hit:
             return ok(self._check, f"our count of tokens on {route} equals the engine's")
+        reused = repeat.cached_tokens or 0
         matched = max(await await_matches(observer, prompt, 0, self._wait_s))
         if matched + (self._subject.block_size or _ASSUMED_BLOCK_SIZE) <= reused:
             verdict = f"our tokens on {route} are not the engine's: they match less than the {reused} that it reused"
