@@ -19,6 +19,7 @@ from adp_router.dispatch.forecast import Forecast
 from adp_router.dispatch.jobs import Job
 from adp_router.dispatch.leases import Leases
 from adp_router.dispatch.popularity import Popularity
+from adp_router.dispatch.trail import Trail
 from adp_router.dispatch.waiting import Waiting
 from adp_router.fleet import preferences
 from adp_router.fleet.fleet import Fleet
@@ -44,6 +45,7 @@ class Dispatcher:
         self._forecast = Forecast(fleet)
         self._leases = Leases(fleet, self._forecast)
         self._popularity = Popularity()
+        self._trail = Trail()
         self._holds: dict[Job, Hold] = {}
         self._unqueued: dict[Job, None] = {}
         """Waiting jobs that no backlog keeps back: those whose wave has come, and those that a front has queued."""
@@ -129,7 +131,7 @@ class Dispatcher:
         unanswered, matches, requests = None, [], []
         for job in jobs:
             job.report = report = self.report_for(job)
-            matches.append(found := match(self.fleet, job.prompt, report, job.trust))
+            matches.append(found := self._match(job, report))
             requests.append(self._assess(job, found, is_first=job.popularity is None))
             unanswered = unanswered if report is None or report.unanswered is None else report.unanswered
         try:
@@ -157,7 +159,7 @@ class Dispatcher:
     def explain(self, job: Job, now_s: float) -> Verdict:
         """Where the job would go now. It need not be enqueued, and nothing changes."""
         report = self.report_for(job)
-        request = self._assess(job, match(self.fleet, job.prompt, report, job.trust), is_first=False)
+        request = self._assess(job, self._match(job, report), is_first=False)
         unanswered = None if report is None else report.unanswered
         try:
             return self._policy.preview(request, self._ranks(unanswered), now_s, self._rng)
@@ -226,6 +228,8 @@ class Dispatcher:
         else:
             self._leave_queue(job, served=True)
             lease = self._leases.open(job, found, verdict, now_s)
+            if job.conversation is not None:
+                self._trail.note(job, lease.rank)
             if job.held_for is not None:
                 verdict.held_for, verdict.held_s = job.held_for, now_s - job.arrived_s
             if job.report is not None and (unanswered := job.report.unanswered) is not None:
@@ -239,6 +243,12 @@ class Dispatcher:
         self.waiting.remove(job, served=served)
         self._holds.pop(job, None)
         self._unqueued.pop(job, None)
+
+    def _match(self, job: Job, report: ProbeReport | None) -> Match:
+        found = match(self.fleet, job.prompt, report, job.trust)
+        if job.conversation is not None:
+            self._trail.credit(job, found.expected)
+        return found
 
     def _assess(self, job: Job, found: Match, *, is_first: bool) -> Request:
         fleet, prompt, scored = self.fleet, job.prompt, found.expected

@@ -156,7 +156,7 @@ class PromptReader:
             return Reading(by_bytes, "no_template")
         # The engine's ids are the same for any two images of one size.
         if self._remote is None or drafted.has_media or body_bytes > MAX_TEXT_BYTES:
-            return Reading(by_bytes, None if self._templates is None else "unknown_ids")
+            return Reading(by_bytes, None if self._templates is None and self._remote is None else "unknown_ids")
         return _Question(drafted, by_bytes)
 
     async def _ask_engine(self, api: Api, body: Json, question: _Question, timeout_s: float) -> Reading:
