@@ -1,10 +1,14 @@
 """What differs from route to route: pins, counts of cached tokens, salts, and how far predictions are trusted."""
 
+import asyncio
+import json
 import math
 
 import pytest
 from aiohttp import web
 
+from adp_router.prompts.probes import SglangProbes
+from adp_router.prompts.releases import NEWEST
 from adp_router.sim.emulator import Emulator
 from tests.support.agents_engine import MESSAGES, RESPONSES, agents_engine
 from tests.support.mirrors import until_ranks
@@ -157,3 +161,42 @@ async def test_trtllm_gets_an_agents_session_in_a_header_that_it_reads():
             await router.post({"messages": [asked(text)]}, headers={"x-claude-code-session-id": session})
     first, same, other = (seen.headers["x-session-id"] for seen in stub.seen)
     assert first == same != other
+
+
+async def tokenizing(request):
+    body = json.loads(request["body"])
+    return web.json_response({"tokens": list(json.dumps(body.get("messages") or body["prompt"])[:-1].encode())[::4]})
+
+
+async def test_a_conversation_keeps_its_rank_at_the_turn_that_can_only_be_matched_by_bytes():
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
+    routes = {"/server_info": {"version": "1.0.1", "dp_size": 8}, "/tokenize": tokenizing}
+    async with Stub(routes=routes) as stub:
+        async with running({"url": stub.url, "engine": "sglang"}, pool={"tokenizer": "engine"}) as router:
+            for number in range(5):
+                opening = [asked(f"{number} and so on. " * 2000)]
+                turns = opening, [asked("A title?")], [*opening, asked("So.", "assistant"), asked([image])]
+                session = {"x-claude-code-session-id": str(number)}
+                first, _, last = [await router.post({"messages": turn}, MESSAGES, session) for turn in turns]
+                assert last.rank == first.rank
+            assert await router.metric("adp_fallbacks_total", reason="unknown_ids") == 5
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+async def test_the_engine_tokenizes_an_embeddings_text(engine):
+    async with Stub(routes={"/tokenize": tokenizing}) as stub:
+        async with running({"url": stub.url, "engine": engine}, pool={"tokenizer": "engine"}) as router:
+            replies = [await router.post({"input": "Hello there. " * 40}, "/v1/embeddings") for _ in range(2)]
+            assert await router.metric("adp_fallbacks_total") == 0
+    assert replies[1].matched == 128
+
+
+async def test_what_is_known_of_an_engines_rendering_serves_while_it_is_sought_again():
+    probes, answer = SglangProbes(NEWEST), asyncio.Future()
+    assert await probes.model(lambda: asyncio.sleep(0, "old")) == "old"
+    for _ in range(6):
+        probes = probes.renewed(NEWEST)
+    assert await probes.model(lambda: answer) == "old"
+    answer.set_result("new")
+    await asyncio.sleep(0)
+    assert await probes.model(lambda: answer) == "new"

@@ -92,7 +92,8 @@ class _Trial:
             verdict = f"prompts on {route} fall back ({fallback}), and {effect}"
             if fallback == "unknown_ids":
                 return warning(self._check, verdict, await self._why_untold(body))
-            return fault(self._check, verdict, f"{_OWN_TOKENS}; vLLM tokenizes every API with --enable-scale-out")
+            asks_engine = self._subject.pool.tokenizer == "engine"
+            return fault(self._check, verdict, "give the pool a local tokenizer" if asks_engine else _OWN_TOKENS)
         if theirs is None:
             return skipped(self._check, f"replies on {route} do not count the prompt's tokens")
         if prompt.length != theirs:

@@ -1,5 +1,6 @@
 """How each engine is asked for the token ids of a request."""
 
+import asyncio
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -58,6 +59,13 @@ class Tokenizing:
     async def _tokenize(self, body: Json) -> Sequence[int]:
         return shaped(await self._client.pass_on("/tokenize", body), _Tokenized).tokens
 
+    async def _tokenize_input(self, body: Json) -> Sequence[int]:
+        """Of an embedding."""
+        if not isinstance(body.get("input"), str):
+            raise UntoldError("no route tokenizes an embedding's messages; give the pool a local tokenizer")
+        special = body.get("add_special_tokens", True)
+        return await self._tokenize(_model_of(body) | {"prompt": body["input"], "add_special_tokens": special})
+
     async def _try_tokenize(self, model: Json, body: Json) -> Sequence[int] | None:
         with _unless_refused():
             return await self._tokenize(model | body)
@@ -92,7 +100,7 @@ class VllmTokenizing(Tokenizing):
                 if error.status not in (403, 404, 405):  # 403 without --enable-scale-out
                     raise
         if api is Api.EMBEDDINGS:
-            raise CallError("no route tokenizes this API", 404)
+            return await self._tokenize_input(body)
         with _converting():
             question = body if api is Api.COMPLETIONS else await self._question(api, body)
         tokens = await self._tokenize(question)
@@ -106,9 +114,10 @@ class VllmTokenizing(Tokenizing):
             raise UnknownIdsError("/tokenize does not render this in Harmony; start vLLM with --enable-scale-out")
         chat = body
         if api is Api.MESSAGES:
-            chat = vllm_messages.as_chat(body, await probes.traits(ask, count))
+            chat = await asyncio.to_thread(vllm_messages.as_chat, body, await probes.traits(ask, count))
         elif api is Api.RESPONSES:
-            chat = vllm_responses.as_chat(body, Traits(probes.release)) | {"add_special_tokens": True}
+            chat = await asyncio.to_thread(vllm_responses.as_chat, body, Traits(probes.release))
+            chat["add_special_tokens"] = True
             if any(message.get("tool_calls") for message in chat["messages"]) and await probes.prints_calls_whole(ask):
                 raise UnknownIdsError("/tokenize would reorder the keys of a call; start vLLM with --enable-scale-out")
         has_format = chat.get("response_format") or (body.get("output_config") or {}).get("format")
@@ -127,7 +136,7 @@ class SglangTokenizing(Tokenizing):
 
     async def ids(self, api: Api, body: dict[str, Any]) -> Sequence[int]:
         if api is Api.EMBEDDINGS:
-            return await super().ids(api, body)
+            return await self._tokenize_input(body)
         with _converting():
             chat = await self._as_chat(api, body) if api in (Api.MESSAGES, Api.RESPONSES) else body
             question = questions.for_sglang(chat, self._probes.release)
@@ -141,7 +150,7 @@ class SglangTokenizing(Tokenizing):
             raise UnknownIdsError("SGLang makes no ordinary chat of this API for this model")
         traits = await probes.traits(partial(self._try_tokenize, model), partial(self._try_count, model), info)
         convert = sglang_messages.as_chat if api is Api.MESSAGES else sglang_responses.as_chat
-        return model | convert(body, traits)
+        return model | await asyncio.to_thread(convert, body, traits)
 
     async def _model_info(self) -> Json:
         with _unless_refused():

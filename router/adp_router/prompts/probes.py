@@ -37,24 +37,29 @@ class _Probes:
     def __init__(self, release: Release) -> None:
         self.release = release
         self._searches: dict[str, asyncio.Future[Any]] = {}
+        self._answers: dict[str, Any] = {}
         self._age = 0
 
     def renewed(self, release: Release) -> Self:
         """For each time that the engine tells its release. It may have been restarted with other flags."""
         self._age += 1
-        return self if release == self.release and self._age < _MAX_AGE else type(self)(release)
+        if not self._age % _MAX_AGE:
+            self._searches = {name: search for name, search in self._searches.items() if not search.done()}
+        return self if release == self.release else type(self)(release)
 
     async def _once(self, name: str, find: Callable[[], Awaitable[_Answer]]) -> _Answer:
-        """A search outlives the request that began it. Otherwise a busy engine might never finish one."""
+        """A search outlives the request that began it, and the last answer serves until it has ended."""
 
-        def forget_failure(search: asyncio.Future[_Answer]) -> None:
+        def note(search: asyncio.Future[_Answer]) -> None:
             if search.cancelled() or search.exception() is not None:
-                del self._searches[name]
+                self._searches.pop(name, None)
+            else:
+                self._answers[name] = search.result()
 
         if name not in self._searches:
             self._searches[name] = asyncio.ensure_future(find())
-            self._searches[name].add_done_callback(forget_failure)
-        answer: _Answer = await asyncio.shield(self._searches[name])
+            self._searches[name].add_done_callback(note)
+        answer: _Answer = self._answers[name] if name in self._answers else await asyncio.shield(self._searches[name])
         return answer
 
 

@@ -31,17 +31,20 @@ def _messages(body: Json, traits: Traits) -> list[Json]:
     else:
         instructions = [text for text in _texts(system) if text]
     messages: list[Json] = []
+    notes: list[str] = []
     is_leading = True
     for message in _uncleared(listed(body["messages"])) if traits.release >= SGLANG_1 else listed(body["messages"]):
         role, content = message["role"], message["content"]
         if role != "system" or known(traits.keeps_inline_system):
             is_leading = False
+            _add_notes(messages, notes)
             messages += [{"role": role, "content": content}] if isinstance(content, str) else _turn(message, traits)
         elif note := "\n".join(filter(None, map(str.strip, _texts(content)))):
             if is_leading or traits.release < SGLANG_1:
                 instructions.append(note)
             else:
-                _add_note(messages, f"<system>{note}</system>")
+                notes.append(f"<system>{note}</system>")
+    _add_notes(messages, notes)
     return [{"role": "system", "content": "\n".join(instructions)}, *messages] if instructions else messages
 
 
@@ -59,13 +62,17 @@ def _texts(content: str | list[Json]) -> list[str]:
     return [block["text"] for block in content if block["type"] == "text"]
 
 
-def _add_note(messages: list[Json], note: str) -> None:
+def _add_notes(messages: list[Json], notes: list[str]) -> None:
+    """Moves them all to the last message."""
+    if not notes:
+        return
     if not messages or messages[-1]["role"] not in ("user", "tool"):
-        messages.append({"role": "user", "content": note})
-    elif isinstance(content := messages[-1]["content"], str):
-        messages[-1]["content"] = f"{content}\n\n{note}" if content else note
+        messages.append({"role": "user", "content": ""})
+    if isinstance(content := messages[-1]["content"], str):
+        messages[-1]["content"] = "\n\n".join([content, *notes] if content else notes)
     else:
-        content.append(text_part(note))
+        content += map(text_part, notes)
+    notes.clear()
 
 
 def _turn(turn: Json, traits: Traits) -> list[Json]:

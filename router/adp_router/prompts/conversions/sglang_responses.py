@@ -2,6 +2,7 @@
 
 import base64
 import zlib
+from itertools import takewhile
 
 from adp_router.prompts.bodies import (
     CUSTOM_TOOL_PARAMETERS,
@@ -26,14 +27,18 @@ def as_chat(body: Json, traits: Traits) -> Json:
     given = body.get("tools") or ()
     if traits.loads_tools and any(t["type"] in ("tool_search", "namespace") or t.get("defer_loading") for t in given):
         raise UnknownIdsError("the model's encoder loads deferred tools")
-    messages = [{"role": "system", "content": body["instructions"]}] if body.get("instructions") else []
+    runs = [[{"role": "system", "content": body["instructions"]}]] if body.get("instructions") else []
+    shape: Json = {}  # the keys, role and phase of the last run
     for item in input_items(body):
         if (message := _message(item, traits)) is None:
             continue
-        if messages and _continues(messages[-1], message, traits):
-            _merge(messages[-1], message)
+        if shape and _continues(shape, message, traits):
+            runs[-1].append(message)
+            shape |= {key: value for key, value in message.items() if value or key == "phase"}
         else:
-            messages.append(message)
+            runs.append([message])
+            shape = dict(message)
+    messages = list(map(_merge, runs))
     chat = {"messages": _with_system_placed(messages, traits), "chat_template_kwargs": body.get("chat_template_kwargs")}
     if (reasoning := body.get("reasoning")) is not None:
         chat["reasoning_effort"] = reasoning.get("effort", "medium")
@@ -124,21 +129,22 @@ def _continues(reply: Json, message: Json, traits: Traits) -> bool:
     return is_call and reply.get("phase") == "commentary" and traits.release >= SGLANG_1
 
 
-def _merge(reply: Json, message: Json) -> None:
-    if "phase" in message:
-        reply["phase"] = message["phase"]
-    if (content := message.get("content", "")) != "":
-        earlier = reply.get("content", "")
-        if earlier == "":
-            reply["content"] = content
-        elif isinstance(earlier, str) and isinstance(content, str):
-            reply["content"] = f"{earlier}\n\n{content}"
-        else:
-            reply["content"] = _as_parts(earlier) + _as_parts(content)
-    if calls := message.get("tool_calls"):
-        reply["tool_calls"] = [*reply.get("tool_calls", ()), *calls]
-    if thought := message.get("reasoning_content"):
-        reply["reasoning_content"] = "\n".join(filter(None, (reply.get("reasoning_content"), thought)))
+def _merge(run: list[Json]) -> Json:
+    """The items of one reply as one message."""
+    if len(run) == 1:
+        return run[0]
+    reply = dict(run[0])
+    if phases := [message["phase"] for message in run if "phase" in message]:
+        reply["phase"] = phases[-1]
+    if contents := [content for message in run if (content := message.get("content", "")) != ""]:
+        texts = list(takewhile(lambda content: isinstance(content, str), contents))
+        joined, rest = ["\n\n".join(texts)] if texts else [], contents[len(texts) :]
+        reply["content"] = [part for content in joined + rest for part in _as_parts(content)] if rest else joined[0]
+    if calls := [call for message in run for call in message.get("tool_calls") or ()]:
+        reply["tool_calls"] = calls
+    if thoughts := [thought for message in run if (thought := message.get("reasoning_content"))]:
+        reply["reasoning_content"] = "\n".join(thoughts)
+    return reply
 
 
 def _as_parts(content: str | list[Json]) -> list[Json]:
