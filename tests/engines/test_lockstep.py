@@ -114,3 +114,17 @@ async def test_a_front_hears_what_its_sidecar_found(tmp_path, keys, expected):
 )
 def test_experts_are_found_under_each_familys_name(config, holds):
     assert has_experts(config) == holds
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"), [(EXPERTS, (True, "sidecar")), (DENSE, (False, "sidecar")), ({}, (False, "none"))]
+)
+async def test_sidecars_of_one_rank_each_pass_on_what_they_know_and_no_more(tmp_path, config, expected):
+    async with (
+        Stub(routes=model_in(tmp_path, config)) as engine,
+        running(engine.url) as one,
+        running(engine.url) as two,
+    ):
+        async with running(*(through(sidecar) | {"replica": "r"} for sidecar in (one, two))) as front:
+            await until_ranks(front, "lockstep_source", [expected[1]] * 2)
+            await until_ranks(front, "lockstep", [expected[0]] * 2)

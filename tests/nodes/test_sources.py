@@ -129,3 +129,11 @@ async def test_a_node_is_learned_until_its_name_resolves_and_outlasts_the_resolv
             asked.clear()
             await until(lambda: len(asked) > 2)
             assert (await router.ranks())["a/0"]["connected"]
+
+
+@pytest.mark.parametrize(
+    ("announced", "binds"),
+    [("10.0.0.1:5557", True), ("10.0.0.7:41234", True), ("10.0.0.7:5557", False), ("picker.example:41234", False)],
+)
+def test_a_single_rank_that_sends_to_another_subscriber_is_not_taken_to_bind(announced, binds):
+    assert bool(of_vllm(announced)) == binds

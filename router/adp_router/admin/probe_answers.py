@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 from adp_router.cache.keys import HASH_NAME, LOOKAHEAD_HASH_NAME
 from adp_router.dispatch.dispatcher import Dispatcher
 from adp_router.fleet.fleet import Fleet
+from adp_router.fleet.lockstep import Basis, conclude
 from adp_router.fleet.matching import Match, lookaheads
 from adp_router.fleet.ranks import MIN_MATCH_BLOCK_SIZE
 from adp_router.messages.table import RankTable
@@ -18,6 +19,9 @@ def hello(fleet: Fleet, table: RankTable, peer_token: str | None) -> frames.Hell
     needs_tokens = fleet.common_block_size < MIN_MATCH_BLOCK_SIZE or fleet.config.needs_tokens
     ahead = lookaheads(fleet)
     needs_tokens |= len(ahead) > frames.MAX_LOOKAHEADS
+    # Its one rank may have siblings that only the front knows of.
+    lockstep = conclude((endpoint.config.lockstep, endpoint.lockstep_signs) for endpoint in fleet.endpoints)
+    is_one_replica = len(fleet.replicas) == 1
     return frames.Hello(
         version=frames.VERSION,
         ranks=len(fleet.ranks),
@@ -27,7 +31,8 @@ def hello(fleet: Fleet, table: RankTable, peer_token: str | None) -> frames.Hell
         model=fleet.fixed_model,
         adapters=fleet.adapters,
         peer_token=peer_token,
-        lockstep=[found.holds for found in fleet.lockstep.values()] == [True],
+        lockstep=is_one_replica and lockstep.holds,
+        is_independent=is_one_replica and not lockstep.holds and lockstep.basis is not Basis.NONE,
         table=table,
     )
 

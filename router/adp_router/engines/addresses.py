@@ -69,12 +69,16 @@ def bound_source(url: str, events: HostPort, replay: str | None) -> EventSource 
     return EventSource(tcp_address(host, events.port), replay_at and tcp_address(host, replay_at.port), bind=False)
 
 
-def _is_private(host: str) -> bool:
+def is_ip_address(host: str) -> bool:
     try:
-        address = ipaddress.ip_address(host)
+        ipaddress.ip_address(host)
     except ValueError:
         return False
-    return "%" not in host and any(address in network for network in _PRIVATE)
+    return "%" not in host
+
+
+def _is_private(host: str) -> bool:
+    return is_ip_address(host) and any(ipaddress.ip_address(host) in network for network in _PRIVATE)
 
 
 def _seen_from_here(address: str, host: str) -> str | None:

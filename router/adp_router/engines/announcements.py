@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Annotated, NamedTuple
+from urllib.parse import urlsplit
 
 import msgspec
 
 from adp_router.config.schema import MAX_RANKS
-from adp_router.engines.addresses import EventSource, announced_at, bound_source, event_source
+from adp_router.engines.addresses import EventSource, announced_at, bound_source, event_source, is_ip_address
 from adp_router.engines.shapes import Positive, RankCount, shaped
 
+_FIRST_PICKED_PORT = 32768
 _Port = Annotated[int, msgspec.Meta(ge=1, le=65535)]
 
 
@@ -49,7 +51,7 @@ class _ServerInfo(msgspec.Struct):
 def of_vllm(url: str, kv_event_sources: object) -> Announcement:
     """From the reply of that route. Raises `CallError`."""
     publishers = shaped(kv_event_sources, dict[int, _Publisher])
-    are_picked = _ports_are_picked(publishers)
+    are_picked = _ports_are_picked(url, publishers)
     sources = [_vllm_source(url, publishers[rank], is_picked=are_picked) for rank in sorted(publishers)[:MAX_RANKS]]
     return Announcement(len(sources) or None, None, _all_or_none(sources))
 
@@ -80,15 +82,18 @@ def _all_or_none(sources: list[EventSource | None]) -> Sequence[EventSource]:
     return tuple(filter(None, sources)) if all(sources) else ()
 
 
-def _ports_are_picked(publishers: dict[int, _Publisher]) -> bool:
+def _ports_are_picked(url: str, publishers: dict[int, _Publisher]) -> bool:
     """Given `tcp://*:0`, a rank binds its node's address and any port, and announces those.
 
     That looks like an address to which it connects, except that those are one host's ports, offset by the rank.
-    A single rank is taken to bind unless it names loopback, the only place where the router would listen for it.
+    A single rank is taken to bind if it names the URL's host, or any IP address with a port such as kernels pick.
+    Loopback does not count, as that is the one place where the router would listen for it.
     """
     found = [(rank, at) for rank, one in publishers.items() if (at := announced_at(one.endpoint))]
     if len(found) == 1:
-        return not found[0][1].is_loopback
+        at = found[0][1]
+        is_picked = at.port >= _FIRST_PICKED_PORT and is_ip_address(at.host)
+        return not at.is_loopback and (is_picked or at.host == urlsplit(url).hostname)
     return len({(at.host, at.port - rank) for rank, at in found}) > 1
 
 

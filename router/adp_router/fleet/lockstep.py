@@ -32,7 +32,7 @@ class Lockstep(NamedTuple):
 Signs = Mapping[Basis, bool]
 
 
-def conclude(of_endpoints: Iterable[tuple[bool | None, Signs]], ranks: int) -> Lockstep:
+def conclude(of_endpoints: Iterable[tuple[bool | None, Signs]], ranks: int | None = None) -> Lockstep:
     """For one replica, from each endpoint's `lockstep` key and signs. Where they differ, a yes counts."""
     found = {Basis.ONE_RANK: False} if ranks == 1 else {}
     for key, signs in of_endpoints:

@@ -15,7 +15,7 @@ _MAX_DEPTH = 4
 
 
 async def read_signs(engine: Engine, pool: PoolConfig | None) -> dict[Basis, bool]:
-    """What an endpoint names is never downloaded."""
+    """Nothing is downloaded. The file beside a pool's tokenizer came with that."""
     with suppress(CallError):
         if (told := await engine.is_lockstep()) is not None:
             return {Basis.ENGINE: told}
@@ -24,7 +24,7 @@ async def read_signs(engine: Engine, pool: PoolConfig | None) -> dict[Basis, boo
         model = await engine.model_source() or model
     for basis, source in ((Basis.MODEL, model), (Basis.TOKENIZER, tokenizer)):
         if source and (Path(source).is_absolute() or HUB_NAME.fullmatch(source)):
-            config = await asyncio.to_thread(model_config, source, may_download=source == tokenizer)
+            config = await asyncio.to_thread(model_config, source, may_download=False)
             if config:
                 return {basis: has_experts(config)}
     return {}

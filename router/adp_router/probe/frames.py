@@ -58,6 +58,8 @@ class Hello(msgspec.Struct):
     peer_token: PeerToken | None = None
     lockstep: bool = False
     """All its ranks step together."""
+    is_independent: bool = False
+    """It has concluded that they do not. With neither, it does not know."""
     table: RankTable | None = None
     lookaheads: Annotated[tuple[tuple[_Short, bool], ...], msgspec.Meta(max_length=MAX_LOOKAHEADS)] = ()
     """It wants keys with each of these too."""

@@ -146,7 +146,7 @@ class Target:
             endpoint.block_size = hello.block_size or endpoint.block_size
             endpoint.offered_token = hello.peer_token
             endpoint.lockstep_signs.pop(Basis.SIDECAR, None)
-            if hello.lockstep or endpoint.is_sidecar:  # a probe that does not know says no as well
+            if hello.lockstep or hello.is_independent:
                 endpoint.lockstep_signs[Basis.SIDECAR] = hello.lockstep
             endpoint.probe_reports_load = True
             self._fleet.add_adapters(endpoint, hello.adapters)

@@ -38,7 +38,11 @@ def chosen_rank(fleet: Fleet, choice: FrontChoice) -> Rank:
 
 def as_cached(fleet: Fleet, prompt: Prompt, route: str) -> Prompt:
     """The prompt in the scope where the engines will put it."""
-    if prompt.scope.salt is None or not all(drops_salt(one.engine, one.version, route) for one in fleet.servers):
+    if (
+        prompt.scope.salt is None
+        or not fleet.servers
+        or not all(drops_salt(one.engine, one.version, route) for one in fleet.servers)
+    ):
         return prompt
     return Prompt(prompt.scope._replace(salt=None), prompt.tokens, prompt.length, prompt.known, prompt.last_token)
 
