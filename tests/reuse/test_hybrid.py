@@ -1,5 +1,6 @@
 """Where a hybrid model resumes: against a plain model, and against what vLLM's cache manager did."""
 
+import asyncio
 import json
 from itertools import groupby
 
@@ -63,7 +64,7 @@ class Told(Feed):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_the_events_of_vllm_predict_its_hits(layout):
+async def test_the_events_of_vllm_predict_its_hits(layout):
     pool = PoolConfig.model_validate({"model": "m", "endpoints": ["http://engine.invalid"]})
     fleet, decoder, predicted = Fleet(pool, BlockTable(2**20)), Decoder(), []
     feed = Told(Feeds(fleet, None, Metrics(), None)._sink(fleet.ranks[0]))
@@ -71,6 +72,7 @@ def test_the_events_of_vllm_predict_its_hits(layout):
         found = match(fleet, Prompt.of(Scope("m"), u32(row["tokens"])), None)
         predicted.append((found.matched[0], 0 if found.reuse is None else found.reuse[BRANCH, 0]))
         feed.apply(decoder.decode(batch(*row["events"])))
+        await asyncio.sleep(0)  # the fleet is refreshed in the next turn of the loop
     assert [usable for usable, _ in predicted] == [row["hit"] for row in LAYOUTS[layout]]
     if layout != "coarse window":  # there vLLM rounds the branching point to the coarser block
         assert [branch for _, branch in predicted] == [row["branch"] for row in LAYOUTS[layout]]

@@ -254,7 +254,7 @@ async def test_a_sidecars_hold_is_not_learned_as_prefill(monkeypatch):
             first = asyncio.create_task(sidecar.complete("x"))
             await until(lambda: engine.active)
             monkeypatch.setattr(
-                Forecast, "start_prefill", lambda forecast, lease: setattr(lease, "runs_alone", True) or 0
+                Forecast, "start_prefill", lambda forecast, job, lease: setattr(lease, "runs_alone", True) or 0
             )
             held = asyncio.create_task(front.complete("y"))
             await until(lambda: sidecar.metric("adp_waiting_requests"))
