@@ -35,6 +35,7 @@ _NOISE = 0.25
 _CARRY_OVER = 0.25
 _LEAST_S = 2e-6
 _PROPORTION = 4.0
+_ATTENTION_PROPORTION = 32.0  # models differ far more in this: for DeepSeek-V3 it is about ten times the prior's
 _HALF_LIFE_A_RANK = 32
 
 _TABLE = types.float64[:, ::1]
@@ -51,9 +52,9 @@ def _slowness(error: float) -> float:
 
 
 @kernel()
-def _keep_in_proportion(constants: FloatArray, term: int, base: int) -> None:
+def _keep_in_proportion(constants: FloatArray, term: int, base: int, most: float) -> None:
     usual = constants[base] * _PRIOR[term] / _PRIOR[base]
-    constants[term] = min(max(constants[term], usual / _PROPORTION), usual * _PROPORTION)
+    constants[term] = min(max(constants[term], usual / _PROPORTION), usual * most)
 
 
 @kernel()
@@ -65,9 +66,9 @@ def _learn_pool(constants: FloatArray, samples: FloatArray, shares: FloatArray, 
     for term in (LAG_S, TOKEN_S, STEP_S):
         constants[term] = max(constants[term], _LEAST_S)
     constants[STALL] = min(max(constants[STALL], 0.5), 2.0)
-    _keep_in_proportion(constants, ATTENTION_S, TOKEN_S)
-    _keep_in_proportion(constants, REQUEST_S, STEP_S)
-    _keep_in_proportion(constants, CONTEXT_S, STEP_S)
+    _keep_in_proportion(constants, ATTENTION_S, TOKEN_S, _ATTENTION_PROPORTION)
+    _keep_in_proportion(constants, REQUEST_S, STEP_S, _PROPORTION)
+    _keep_in_proportion(constants, CONTEXT_S, STEP_S, _PROPORTION)
 
 
 @kernel(_TABLE, _TABLE)
