@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from itertools import count
 
+import pytest
 from aiohttp import web
 from typer.testing import CliRunner
 
@@ -167,6 +168,20 @@ async def test_only_a_changed_experiment_starts_anew_and_a_removed_one_leaves_no
         scheduler = router.router.scheduler
         scheduler.telemetry.prune([pool.dispatcher for pool in scheduler.pools])
         assert b"canary" not in (await router.admin("/metrics")).body
+
+
+@pytest.mark.parametrize(("arms", "arm"), [({}, None), ({"arms": [{**CANARY, "name": "new", "share": 1}]}, "new")])
+async def test_a_request_that_waits_while_its_pool_is_replaced_joins_the_new_pools_experiment(arms, arm):
+    pool = {"model": "emulated", "arms": [{**CANARY, "share": 1, "policy": {"preset": "default", "max_active": 1}}]}
+    async with Stub() as a, Stub() as b, running(a.url, b.url, pool=pool) as router:
+        b.gate.clear()
+        replies = asyncio.gather(*(router.complete(ids(20, at)) for at in range(2)))
+        await until(lambda: router.metric("adp_waiting_requests"))
+        await router.router.reload(load(configuration(a.url, b.url, pool=arms)))
+        b.gate.set()
+        assert [reply.status for reply in await replies] == [200, 200]
+        await until(lambda: len(router.lines) == 2)
+        assert {(line["pool"], line["arm"]) for line in router.lines} == {("emulated", "canary"), ("emulated", arm)}
 
 
 async def test_policies_take_turns_on_one_replica():

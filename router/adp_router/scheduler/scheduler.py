@@ -57,6 +57,13 @@ class _Attempts:
     entry: Entry | None = None
     """Set if its pool has arms."""
 
+    def enter(self, pool: Pool, job: Job) -> None:
+        """Its first pool, or one that a reload has put in that one's place. It leaves the old pool's experiment."""
+        if self.entry is not None:
+            self.entry.trial.finish(self.entry, None, self.pool.unix_s)
+        self.pool = pool
+        self.entry = None if pool.trial is None else pool.trial.enter(self.request, job, pool.unix_s)
+
     def convict(self) -> None:
         """The present attempt serves, so the request was not at fault in the earlier ones."""
         scope = self.request.prompt.scope
@@ -91,11 +98,13 @@ class Scheduler(Pools):
                 pool, job = self.prepare(request, failures)
                 if attempts is None:
                     attempts = self._attempts[key] = _Attempts(request, pool)
-                    attempts.entry = None if pool.trial is None else pool.trial.enter(request, job, pool.unix_s)
+                    attempts.enter(pool, job)
                     self._retries_left = min(self._retries_left + self.config.retry.budget, self.config.retry.burst)
                 elif attempts.job is None and failures and not self._pay_for_retry(attempts):
                     break
-                attempts.pool, attempts.job = pool, job
+                if pool is not attempts.pool:
+                    attempts.enter(pool, job)
+                attempts.job = job
                 if attempts.entry is not None:
                     job.arm = attempts.entry.arm
                 await pool.queue.lease(job)
