@@ -184,6 +184,25 @@ async def test_a_request_that_waits_while_its_pool_is_replaced_joins_the_new_poo
         assert {(line["pool"], line["arm"]) for line in router.lines} == {("emulated", "canary"), ("emulated", arm)}
 
 
+@pytest.mark.parametrize("split", [{"share": 1, "endpoints": ["b"]}, {}], ids=["endpoints", "time slices"])
+async def test_an_arm_with_no_waves_is_warned_of_until_its_sidecars_may_not_hold_for_them(split):
+    def pool(**keys):
+        arms = {"arms": [{"name": "x", **split, "policy": {"preset": "default", "waves": False, **keys}}]}
+        return arms if split else {**arms, "time_slices": {"length": "10s"}}
+
+    async with Stub() as stub, running(stub.url) as a, running(stub.url) as b:
+        async with running(through(a), through(b), pool=pool()) as front:
+
+            async def notes_after(*endpoints, **keys):
+                await front.router.reload(load(configuration(*endpoints, pool=pool(**keys))))
+                return [note for note in (await reported(front))["notes"] if "waves" in note]
+
+            (note,) = await notes_after(through(a), through(b))
+            assert note.startswith("Arm x has no waves")
+            assert await notes_after(through(a), through(b), max_hold=0) == []
+            assert await notes_after(through(a), stub.url) == ([] if split else [note])
+
+
 async def test_policies_take_turns_on_one_replica():
     clock = Clock()
     pool = {"arms": [{"name": "turns", "policy": "round-robin"}], "time_slices": {"length": "10s"}}

@@ -1,9 +1,11 @@
 """A pool's experiment as the scheduler runs it: which arm a request is in, and what counts for or against that arm."""
 
 from collections import OrderedDict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from adp_router.config.schema import PoolConfig
@@ -91,7 +93,19 @@ class Trial:
         ranks = {
             name: len(fleet.ranks) if arm.ranks is None else int(arm.ranks.sum()) for name, arm in fleet.arms.items()
         }
-        return report(self._experiment, ranks, now_s)
+        found = report(self._experiment, ranks, now_s)
+        found["notes"] += self._notes_on_sidecars()
+        return found
+
+    def _notes_on_sidecars(self) -> Iterator[str]:
+        """A sidecar times waves by its own policy. Of the arm's, it hears only how long it may hold a request."""
+        arms = self._fleet.arms
+        if not any(arm.policy.waves for arm in arms.values()):
+            return
+        is_behind = np.array([rank.endpoint.is_sidecar for rank in self._fleet.ranks], np.bool_)
+        for name, (policy, ranks) in arms.items():
+            if policy.max_hold and not policy.waves and is_behind.any(where=True if ranks is None else ranks):
+                yield f"Arm {name} has no waves, but sidecars may hold its requests for theirs. Give it max_hold: 0."
 
     def _choose(self, request: PlacementRequest, job: Job, now_s: float, *, notes: bool) -> Entry:
         conversation: int | None = 0
