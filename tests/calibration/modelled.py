@@ -12,11 +12,17 @@ from adp_router.calibration.target import Progress, RefusalError, Told
 from adp_router.sim.model import FleetSpec, Job, Replica
 
 _TURNS_TO_REACT = 8
+_DRIFT_S = 5.0
 
 
 class Modelled:
-    def __init__(self, spec, *, context_tokens=32_768, tells=True, reports_reuse=True, others=0, stall_s=0.0, seed=0):
-        """With `stall_s`, the engine stands still for that long about once in three seconds."""
+    def __init__(
+        self, spec, *, context_tokens=32_768, tells=True, reports_reuse=True, others=0, stall_s=0.0, drift=0.0, seed=0
+    ):
+        """With `stall_s`, the engine stands still for that long about once in three seconds.
+
+        With `drift`, its speed wanders by about that part, and takes some seconds to change.
+        """
         facts = (spec.block_size, spec.cache_blocks * spec.block_size, context_tokens) if tells else ()
         self.told = Told(spec.ranks, 1, *facts)
         self.calls = []
@@ -24,6 +30,7 @@ class Modelled:
         self._replica = Replica(spec, every_step=True)
         self._context_tokens, self._reports_reuse, self._others = context_tokens, reports_reuse, others
         self._stall_s, self._stalled_s, self._rng = stall_s, 0.0, Random(seed)
+        self._drift, self._log_slowness = drift, 0.0
         self._streams = {}
         self._sleepers = {}
 
@@ -68,7 +75,7 @@ class Modelled:
             due_s = min([self._replica.next_event_time, *self._sleepers.values()])
             if due_s == math.inf:
                 continue
-            self._stalled_s += self._stall_s * (self._rng.random() < (due_s - self._replica.now) / 3)
+            self._disturb(due_s - self._replica.now)
             ranks = {report.rank for report in self._replica.advance(due_s)}
             for job, stepped in self._streams.items():
                 if job.rank in ranks:
@@ -76,6 +83,13 @@ class Modelled:
             for woken in [woken for woken, at_s in self._sleepers.items() if at_s <= due_s]:
                 del self._sleepers[woken]
                 woken.set()
+
+    def _disturb(self, seconds):
+        self._stalled_s += self._stall_s * (self._rng.random() < seconds / 3)
+        if self._drift:
+            kept = math.exp(-seconds / _DRIFT_S)
+            self._log_slowness = kept * self._log_slowness + self._rng.gauss(0, self._drift * math.sqrt(1 - kept**2))
+            self._stalled_s += seconds * math.expm1(self._log_slowness)
 
 
 async def calibrated(target, budget=600):

@@ -1,8 +1,12 @@
 import pytest
 
 from adp_router.calibration import fit
-from adp_router.calibration.samples import Decode, Prefill, Samples
+from adp_router.calibration.samples import Decode, Samples, Wave
 from adp_router.calibration.target import Told
+
+
+def overlap(*ratios):
+    return fit.overlap(2, Samples(waves=[Wave(1000, 2, ratio) for ratio in ratios]), fit.Fit([1e-3, 0, 0, 0], 0))
 
 
 def test_a_cost_that_would_be_negative_is_zero():
@@ -20,10 +24,17 @@ def test_one_spoiled_repeat_of_each_trial_changes_nothing():
     assert fit.decode(1, samples, 0.0).costs == pytest.approx([0.01, 1e-4, 1e-7])
 
 
-@pytest.mark.parametrize(("together_s", "share"), [(0.9, 0.0), (1.0, 0.0), (1.5, 2 / 3), (2.0, 1.0), (3.0, 1.0)])
-def test_the_experts_share_goes_from_free_to_one_after_the_other(together_s, share):
-    samples = Samples(alone=[Prefill(1000, 0, 1.0)], waves=[Prefill(1000, 0, together_s, ranks=2)])
-    assert fit.overlap(2, samples, 1e-3).expert_share == pytest.approx(share)
+@pytest.mark.parametrize(("times_one", "share"), [(0.9, 0.0), (1.0, 0.0), (1.5, 2 / 3), (2.0, 1.0), (3.0, 1.0)])
+def test_the_experts_share_goes_from_free_to_one_after_the_other(times_one, share):
+    assert overlap(times_one).expert_share == pytest.approx(share)
+
+
+@pytest.mark.parametrize("spoiled", range(4))
+def test_the_interval_needs_six_waves_and_leaves_out_more_as_they_grow(spoiled):
+    least = (6, 9, 12, 15)[spoiled]  # from tables of the sign test
+    ratios = [0.5, 5.0] * spoiled + [1.5] * (least - 2 * spoiled)
+    assert overlap(*ratios).interval == pytest.approx((2 / 3, 2 / 3))
+    assert overlap(*ratios[:-1]).interval == ((0, 1) if spoiled else None)
 
 
 def test_slots_that_ran_out_only_once_are_no_limit():

@@ -65,6 +65,23 @@ async def test_stalls_of_the_machine_do_not_move_the_main_costs(seed):
     assert found.expert_share == pytest.approx(0.5, abs=0.1)
 
 
+@pytest.mark.parametrize("seed", range(5))
+async def test_a_drift_in_the_machines_speed_does_not_move_the_experts_share(seed):
+    spec = fleet(lockstep=True, expert_share=0.7, step_tokens=2048, max_running=16)
+    found, _ = await calibrated(Modelled(spec, context_tokens=4096, drift=0.15, stall_s=0.05, seed=seed))
+    assert found.expert_share == pytest.approx(0.7, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("budget", "drift", "advice"), [(600, 0.5, "95% interval"), (least_requests(2), 0, "raise --requests")]
+)
+async def test_an_unsure_share_is_warned_of(budget, drift, advice):
+    target = Modelled(fleet(lockstep=True, expert_share=0.7, step_tokens=2048), drift=drift)
+    _, file = await calibrated(target, budget)
+    assert any("expert_share is unsure" in warning and advice in warning for warning in file.warnings)
+    assert len(target.calls) <= budget
+
+
 @pytest.mark.parametrize("ranks", [1, 2, 32])
 @pytest.mark.parametrize("spare", [0, 1, 100])
 async def test_it_ends_within_any_budget_that_it_accepts(ranks, spare):

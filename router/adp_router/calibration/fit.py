@@ -1,8 +1,8 @@
 """From samples to the model's constants. Repeats count by their median, and no cost is negative."""
 
 from collections.abc import Sequence
-from itertools import combinations
-from math import ceil, log2
+from itertools import accumulate, combinations
+from math import ceil, comb, log2
 from statistics import median, median_high, median_low
 from typing import NamedTuple
 
@@ -24,9 +24,14 @@ class Fit(NamedTuple):
 
 class Overlap(NamedTuple):
     expert_share: float
+    interval: tuple[float, float] | None
+    """At 95%, if the prefill costs are right. None if there are too few waves for one."""
     ranks: int
     times_one: float
     """What prefills on that many ranks cost side by side."""
+
+    def is_within(self, width: float) -> bool:
+        return self.interval is not None and self.interval[1] - self.interval[0] <= width
 
 
 def non_negative(rows: Sequence[Sequence[float]], seconds: Sequence[float], scales: Sequence[float]) -> Fit:
@@ -98,16 +103,28 @@ def _prefill_counts(tokens: int, position: int) -> tuple[float, ...]:
     return tokens, tokens * (position + tokens / 2), 1, position + tokens
 
 
-def overlap(ranks: int, samples: Samples, lone_token_s: float) -> Overlap | None:
-    """A lone prefill pays its `paid_share` of a token's cost, and each beside it adds `expert_share / ranks` of it."""
+def overlap(ranks: int, samples: Samples, prefill: Fit) -> Overlap | None:
+    """The share with which the model's prefills side by side cost as many times one as the median wave did."""
     if not samples.waves:
         return None
-    alone_s = max(median(one.seconds for one in samples.alone + samples.beside), _MIN_SECONDS)
-    added_s = median(max(wave.seconds - alone_s, 0) / (wave.ranks - 1) for wave in samples.waves)
-    each_s = added_s / samples.waves[0].tokens
-    share = ranks * each_s / (lone_token_s + (ranks - 1) * each_s) if each_s else 0.0
-    widest = max(wave.ranks for wave in samples.waves)
-    return Overlap(min(share, 1.0), widest, 1 + (widest - 1) * added_s / alone_s)
+    tokens, width, _ = samples.waves[0]
+    alone_s = float(np.dot(prefill.costs, _prefill_counts(tokens, 0)))
+
+    def share(times_one: float) -> float:
+        """A lone prefill pays its `paid_share` of a token's cost, and each beside it adds `expert_share / ranks`."""
+        each_s = (times_one - 1) * alone_s / (width - 1) / tokens
+        return min(ranks * each_s / (prefill.costs[0] + (ranks - 1) * each_s), 1.0) if each_s > 0 else 0.0
+
+    ratios = sorted(wave.times_one for wave in samples.waves)
+    outside, middle = _outside_interval(len(ratios)), median(ratios)
+    interval = None if outside is None else (share(ratios[outside]), share(ratios[-1 - outside]))
+    return Overlap(share(middle), interval, width, middle)
+
+
+def _outside_interval(count: int) -> int | None:
+    """How many samples lie beyond each end of the median's 95% interval, by the sign test. None with fewer than 6."""
+    tails = accumulate(comb(count, below) / 2**count for below in range(count))
+    return max((below for below, chance in enumerate(tails) if chance <= 0.025), default=None)
 
 
 def paid_share(expert_share: float, busy_ranks: int, ranks: int) -> float:

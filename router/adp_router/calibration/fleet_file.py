@@ -12,6 +12,7 @@ from adp_router.sim.model import FleetSpec
 _MIN_BLOCK_SIZE = 16  # smaller blocks only make a simulation slow
 _MIN_STEP_S = 1e-6
 _POOR_FIT = 0.25
+_UNSURE_SHARE = 0.2
 _UNITS = (("s", 1.0), ("ms", 1e-3), ("us", 1e-6), ("ns", 1e-9))
 _TOLD = "told by the engine"
 _LOCKSTEP_FROM = {
@@ -30,10 +31,10 @@ class FleetFile(NamedTuple):
 
 def compose(title: str, told: Told, samples: Samples) -> FleetFile:
     lockstep, prefill = fit.lockstep(told, samples), fit.lone_prefill(samples)
-    overlap = fit.overlap(told.ranks, samples, prefill.costs[0])
+    overlap = fit.overlap(told.ranks, samples, prefill)
     share = overlap.expert_share if overlap else 0.0
     decode = fit.decode(told.ranks, samples, share)
-    warnings = list(_warnings(told, samples, {"prefill": prefill, "decode": decode}))
+    warnings = list(_warnings(told, samples, {"prefill": prefill, "decode": decode}, overlap))
     lines = [
         f"# {title}, measured by adp-router calibrate with {samples.requests} requests.",
         "# Use it with: adp-router simulate --fleet THIS_FILE",
@@ -45,6 +46,7 @@ def compose(title: str, told: Told, samples: Samples) -> FleetFile:
     ]
     if overlap:
         note = f"measured: {overlap.ranks} prefills side by side cost {overlap.times_one:.2f} times one"
+        note += f", in {len(samples.waves)} trial(s){_range(overlap)}"
         lines.append(_line("expert_share", f"{share:.3f}", note))
     elif lockstep.holds:
         lines.append(_line("expert_share", 0, "assumed"))
@@ -62,7 +64,7 @@ def compose(title: str, told: Told, samples: Samples) -> FleetFile:
     return FleetFile("\n".join(lines) + "\n", warnings)
 
 
-def _warnings(told: Told, samples: Samples, fits: dict[str, fit.Fit]) -> Iterator[str]:
+def _warnings(told: Told, samples: Samples, fits: dict[str, fit.Fit], overlap: fit.Overlap | None) -> Iterator[str]:
     if samples.other_requests:
         yield f"the engine served {samples.other_requests} other request(s), so the costs are too high"
     if (spread := fit.unsteadiness(samples)) > _POOR_FIT:
@@ -75,8 +77,15 @@ def _warnings(told: Told, samples: Samples, fits: dict[str, fit.Fit]) -> Iterato
         yield f"lockstep is {str(holds).lower()}, but a prefill {'stalled' if stalls else 'did not stall'} another rank"
     if holds and not samples.waves:
         yield "no prefills could be timed side by side, so they are assumed to overlap fully"
+    if overlap and not overlap.is_within(_UNSURE_SHARE):
+        fix = "simulate with both ends" if overlap.interval else "too few trials were made, so raise --requests"
+        yield f"expert_share is unsure{_range(overlap)}; {fix}"
     if not told.capacity_tokens:
         yield "the engine does not tell the size of its cache; set cache_blocks"
+
+
+def _range(overlap: fit.Overlap) -> str:
+    return " (95% interval: {:.2f} to {:.2f})".format(*overlap.interval) if overlap.interval else ""
 
 
 def _memory(told: Told) -> Iterator[str]:

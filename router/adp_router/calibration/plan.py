@@ -20,8 +20,11 @@ _MEMORY_SHARE = 0.9
 _UNLIMITED = 2**31
 _MIN_BATCH, _USEFUL_BATCH, _MAX_BATCH, _LONG_BATCH = 4, 16, 256, 8
 _MIN_STREAM_TOKENS, _MAX_STREAM_TOKENS = 192, 1024
-_WAVE_RANKS = 8
+_WAVE_RANKS, _MAX_WAVES = 8, 32
+_WAVES_SHARE = 0.1  # of what the budget has above the least
+_SETTLED_SHARE = 0.1  # no more waves are timed once the interval of expert_share is this narrow
 _BURST = 12
+_BURSTS_REQUESTS = REPEATS * 2 * (_BURST + 2)
 _IDLE_POLLS, _IDLE_POLL_S = 20, 0.1
 
 
@@ -30,11 +33,10 @@ def least_requests(ranks: int) -> int:
 
 
 def _other_requests(ranks: int) -> int:
-    """The most that all trials take, but those of decoding."""
-    first = ranks + len(_LENGTHS)
-    prefills, bursts = 2 * (4 + 4), 2 * (_BURST + 2)
+    """The most that all trials take, but those of decoding and any further waves."""
+    first, prefills = ranks + len(_LENGTHS), 2 * (4 + 4)
     overlap = 2 + 2 + 2 * (min(ranks, _WAVE_RANKS) + 2) if ranks > 1 else 0
-    return first + REPEATS * (prefills + bursts + overlap)
+    return first + REPEATS * (prefills + overlap) + _BURSTS_REQUESTS
 
 
 class Plan:
@@ -46,6 +48,7 @@ class Plan:
             raise CalibrationError(f"{told.ranks} rank(s) need a budget of {least}; raise --requests")
         self._target, self._told, self._announce = target, told, announce
         self._sender = Sender(target, budget)
+        self._for_further_waves = int(_WAVES_SHARE * (budget - least)) if told.ranks > 1 else 0
         self._memory = int(_MEMORY_SHARE * (told.capacity_tokens or _UNLIMITED))
         self._context = min(told.context_tokens or _UNLIMITED, self._memory - _MIN_STREAM_TOKENS - SHORT_TOKENS)
         if self._context < 2 * _LENGTHS[0] + SHORT_TOKENS:
@@ -95,7 +98,7 @@ class Plan:
 
     async def _decodes(self, longest: int, longest_s: float) -> None:
         """On as many ranks as the budget allows, since a busy replica's ranks also share its API server."""
-        each = (self._sender.budget - _other_requests(self._told.ranks)) // REPEATS
+        each = (self._sender.budget - _other_requests(self._told.ranks) - self._for_further_waves) // REPEATS
         ranks = min(max(each // (_USEFUL_BATCH + _LONG_BATCH), 1), self._told.ranks)
         long_batch = min(_LONG_BATCH, each // ranks // 2, self._told.max_running or _UNLIMITED)
         fitting = self._memory // (SHORT_TOKENS + _MIN_STREAM_TOKENS)
@@ -157,13 +160,21 @@ class Plan:
                 if prefill := await trials.prefill(trials.text(tokens), rank):
                     found.append(prefill)
         if samples.alone and fit.lockstep(self._told, samples).holds:
-            prefill_s = median(prefill.seconds for prefill in samples.alone)
-            width = min(ranks, _WAVE_RANKS)
-            for _ in range(2 * REPEATS):
-                if wave := await trials.wave(tokens, width, prefill_s):
-                    samples.waves.append(wave)
-                else:  # the API server may be too slow to pass that many on in one step
-                    width = max(width // 2, 2)
+            await self._waves(tokens, median(prefill.seconds for prefill in samples.alone))
+
+    async def _waves(self, tokens: int, prefill_s: float) -> None:
+        """Until their median is sure, as far as the budget goes."""
+        samples, ranks, prefill = self._samples, self._told.ranks, fit.lone_prefill(self._samples)
+        width = min(ranks, _WAVE_RANKS)
+        for _ in range(_MAX_WAVES):
+            found = fit.overlap(ranks, samples, prefill)
+            left = self._sender.budget - self._sender.sent - _BURSTS_REQUESTS
+            if left < width + 3 or (found and found.is_within(_SETTLED_SHARE)):
+                return
+            if wave := await self._trials.wave(tokens, width, prefill_s):
+                samples.waves.append(wave)
+            elif not samples.waves:  # the API server may be too slow to pass that many on in one step
+                width = max(width // 2, 2)
 
     async def _bursts(self, longest: int, reports_reuse: bool) -> None:
         requests = min(_BURST, fit.slots(self._told, self._samples) or _BURST)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 
 class Prefill(NamedTuple):
-    """A prefill on one rank, or the same on several side by side."""
+    """On one rank, while no other prefills."""
 
     tokens: int
     position: int
@@ -15,7 +15,15 @@ class Prefill(NamedTuple):
     span_s: float = 0.0
     """The time in which it added them."""
     slow_steps: int = 1
-    ranks: int = 1
+
+
+class Wave(NamedTuple):
+    """Prefills of one length on several ranks in the same step."""
+
+    tokens: int
+    ranks: int
+    times_one: float
+    """Their cost over that of one alone, just before and just after them."""
 
 
 class Decode(NamedTuple):
@@ -50,8 +58,8 @@ class Samples:
     beside: list[Prefill] = field(default_factory=list)
     """On one rank, as felt on another."""
     alone: list[Prefill] = field(default_factory=list)
-    waves: list[Prefill] = field(default_factory=list)
-    """The prefill of `alone`, on several ranks in the same step."""
+    waves: list[Wave] = field(default_factory=list)
+    """All on the same number of ranks."""
     slots: list[int] = field(default_factory=list)
     """How many requests ran on a rank, each time that more had to wait."""
     other_requests: int | None = None

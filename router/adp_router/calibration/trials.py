@@ -9,7 +9,7 @@ from random import Random
 
 import numpy as np
 
-from adp_router.calibration.samples import Burst, Decode, Prefill
+from adp_router.calibration.samples import Burst, Decode, Prefill, Wave
 from adp_router.calibration.streams import Sender, Stream
 from adp_router.calibration.target import CalibrationError, Call
 from adp_router.sim.tokenizer import WORDS
@@ -60,24 +60,28 @@ class Trials:
         end_s = min(stream.times_s[0], witness.times_s[-1])
         return self._sample(stream, *_loss(witness, step_s, stream.sent_s, end_s))
 
-    async def wave(self, tokens: int, ranks: int, prefill_s: float) -> Prefill | None:
-        """Prefills on `ranks` lockstep ranks in one step, by that many requests and two. None if they missed it.
+    async def wave(self, tokens: int, ranks: int, prefill_s: float) -> Wave | None:
+        """Prefills on `ranks` lockstep ranks in one step, by that many requests and three. None if they missed it.
 
-        Sent at once they would often fall into two steps, so they are sent while another prefill holds the ranks up.
+        Sent at once they would often fall into two steps, so they are sent while a lone prefill holds the ranks up.
+        Another follows them. Against the mean of those two, a drift in the machine's speed cancels.
         """
-        holding, *calls = (Call(rank, self.text(tokens)) for rank in (0, *range(ranks)))
+        holding, following, *calls = (Call(rank, self.text(tokens)) for rank in (0, ranks - 1, *range(ranks)))
         async with self._sender.trial():
             witness, step_s = await self._witness()
             first = self._sender.start(holding)
             await self._sender.target.sleep(2 * step_s + prefill_s / 5)
             streams = [self._sender.start(call) for call in calls]
             await self._sender.finish(first, *streams)
+            ends_s = [stream.times_s[0] for stream in streams]
+            if max(ends_s) - min(ends_s) > prefill_s / 2 or min(ends_s) - first.times_s[0] < prefill_s / 2:
+                return None
+            await self._sender.finish(last := self._sender.start(following))
             if not await self._sender.follow_for(witness, 1):
                 return None
-        ends_s = [stream.times_s[0] for stream in streams]
-        if max(ends_s) - min(ends_s) > prefill_s / 2 or min(ends_s) - first.times_s[0] < prefill_s / 2:
-            return None
-        return self._sample(streams[0], *_loss(witness, step_s, first.times_s[0], max(ends_s)))._replace(ranks=ranks)
+        alone_s = sum(_loss(witness, step_s, one.sent_s, one.times_s[0])[0] for one in (first, last)) / 2
+        together_s, *_ = _loss(witness, step_s, first.times_s[0], max(ends_s))
+        return Wave(self._length(first), ranks, together_s / alone_s) if alone_s else None
 
     async def stairs(
         self, batches: Sequence[int], ranks: int, prompt_tokens: int, output_tokens: int
