@@ -1,5 +1,6 @@
 """Predictions are set against what emulated ranks report. Wrong ones are named, set aside, and taken up again."""
 
+import asyncio
 import math
 from contextlib import asynccontextmanager
 from itertools import count
@@ -11,6 +12,7 @@ from tests.support.hops import hop, in_blocks_of, without
 from tests.support.mirrors import outcomes, until_ranks
 from tests.support.publishers import free_address
 from tests.support.routers import ids, running
+from tests.support.stubs import Stub, usage
 from tests.support.waiting import Clock, until
 
 _starts = count()
@@ -81,6 +83,24 @@ async def test_a_wrong_block_size_is_named_and_trust_returns_when_it_is_put_righ
     assert replies[-1].matched == replies[-1].cached == 112
     (warning,) = drift_warnings(caplog)
     assert "block size" in warning
+
+
+async def test_prefixes_that_are_evicted_behind_other_prefills_are_no_drift():
+    probe = {"/v1/probe": {"ranks": [{"rank": 0, "matched_tokens": 112}]}}
+    async with (
+        Stub({"usage": usage(120, 0)}, probe) as stub,
+        running({"url": stub.url, "cache": {"url": stub.url}}, clock=Clock()) as router,
+    ):
+        stub.gate.clear()
+        replies = asyncio.gather(*(router.complete(ids(120, at)) for at in range(20)))
+        await until(lambda: stub.active == 20)
+        stub.gate.set()
+        await replies
+        await until(lambda: len(router.lines) == 20)
+        assert await router.metric("adp_predictions_total", outcome="over") == 20
+        assert await router.metric("adp_audit_drift") == 0
+        await repeat_prompts(router, 10)
+        assert await router.metric("adp_audit_drift") == 1
 
 
 async def test_a_salt_that_the_engine_drops_is_named(engine, caplog):

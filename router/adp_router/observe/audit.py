@@ -112,5 +112,10 @@ class Audit:
         )
         if lease.reported_tokens <= miss.cached_tokens <= most:
             drift.note_right()
-        else:
+        elif not self._may_be_eviction(lease, miss):
             drift.note_miss(miss, pin_is_ignored=self.pin_is_ignored)
+
+    def _may_be_eviction(self, lease: Lease, miss: Miss) -> bool:
+        """In a full cache, the prefills ahead of a request evict a prefix that was truly there when it was placed."""
+        has_other_cause = miss.length_differs or self.pin_is_ignored
+        return miss.cached_tokens < miss.reported_tokens and not lease.runs_alone and not has_other_cause
