@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from itertools import count
 
+import pytest
 from aiohttp import web
 from typer.testing import CliRunner
 
@@ -167,6 +168,39 @@ async def test_only_a_changed_experiment_starts_anew_and_a_removed_one_leaves_no
         scheduler = router.router.scheduler
         scheduler.telemetry.prune([pool.dispatcher for pool in scheduler.pools])
         assert b"canary" not in (await router.admin("/metrics")).body
+
+
+@pytest.mark.parametrize(("arms", "arm"), [({}, None), ({"arms": [{**CANARY, "name": "new", "share": 1}]}, "new")])
+async def test_a_request_that_waits_while_its_pool_is_replaced_joins_the_new_pools_experiment(arms, arm):
+    pool = {"model": "emulated", "arms": [{**CANARY, "share": 1, "policy": {"preset": "default", "max_active": 1}}]}
+    async with Stub() as a, Stub() as b, running(a.url, b.url, pool=pool) as router:
+        b.gate.clear()
+        replies = asyncio.gather(*(router.complete(ids(20, at)) for at in range(2)))
+        await until(lambda: router.metric("adp_waiting_requests"))
+        await router.router.reload(load(configuration(a.url, b.url, pool=arms)))
+        b.gate.set()
+        assert [reply.status for reply in await replies] == [200, 200]
+        await until(lambda: len(router.lines) == 2)
+        assert {(line["pool"], line["arm"]) for line in router.lines} == {("emulated", "canary"), ("emulated", arm)}
+
+
+@pytest.mark.parametrize("split", [{"share": 1, "endpoints": ["b"]}, {}], ids=["endpoints", "time slices"])
+async def test_an_arm_with_no_waves_is_warned_of_until_its_sidecars_may_not_hold_for_them(split):
+    def pool(**keys):
+        arms = {"arms": [{"name": "x", **split, "policy": {"preset": "default", "waves": False, **keys}}]}
+        return arms if split else {**arms, "time_slices": {"length": "10s"}}
+
+    async with Stub() as stub, running(stub.url) as a, running(stub.url) as b:
+        async with running(through(a), through(b), pool=pool()) as front:
+
+            async def notes_after(*endpoints, **keys):
+                await front.router.reload(load(configuration(*endpoints, pool=pool(**keys))))
+                return [note for note in (await reported(front))["notes"] if "waves" in note]
+
+            (note,) = await notes_after(through(a), through(b))
+            assert note.startswith("Arm x has no waves")
+            assert await notes_after(through(a), through(b), max_hold=0) == []
+            assert await notes_after(through(a), stub.url) == ([] if split else [note])
 
 
 async def test_policies_take_turns_on_one_replica():
