@@ -38,6 +38,12 @@ def test_a_burst_with_one_cold_prefix_prefills_it_once():
     assert len({bench.send((1, 8000), 50).lease.rank for _ in range(8)}) == 1
 
 
+def test_a_burst_of_agents_with_tasks_of_their_own_does_not_queue_on_one_rank():
+    bench = Bench({"ranks": 8})
+    shares = Counter(bench.send((1, 12_000), 2000).lease.rank for _ in range(8))
+    assert max(shares.values()) <= 4
+
+
 def test_a_rank_short_of_memory_is_passed_over():
     bench = Bench({"ranks": 2})
     bench.finish(first := bench.send(SYSTEM))

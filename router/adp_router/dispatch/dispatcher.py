@@ -249,9 +249,9 @@ class Dispatcher:
         if job.popularity is not None:
             request.popularity = job.popularity
         elif key is not None:
-            request.popularity = self._popularity.of(
-                key, is_stored=found.matched.item(best) // fleet.match_block_size == blocks
-            )
+            is_stored = found.matched.item(best) // fleet.match_block_size == blocks
+            own_share = 1 - (blocks + 1) * fleet.match_block_size / prompt.length
+            request.popularity = self._popularity.of(key, max(own_share, 0.0), is_stored=is_stored)
         if is_first:
             job.popularity = request.popularity
             self._popularity.count(key)

@@ -7,6 +7,7 @@ from math import exp
 
 _FADES_OVER = 100
 _BURST = 6
+_OWN_SHARE = 0.1
 _HYBRID_WEIGHT = 0.1
 _GENERATION = 10 * _FADES_OVER
 
@@ -19,9 +20,13 @@ class Popularity:
         self.is_hybrid = False
         """A copy then takes two prefills, as only the second leaves a state at the fork, and it pushes out another."""
 
-    def of(self, key: int, *, is_stored: bool) -> float:
-        """A small burst on a prefix that is still being prefilled earns it no copies."""
-        return max(self._uses(key) - (0 if is_stored else _BURST), 0.0) * (_HYBRID_WEIGHT if self.is_hybrid else 1.0)
+    def of(self, key: int, own_share: float, *, is_stored: bool) -> float:
+        """A small burst on a prefix that is still being prefilled earns it no copies.
+
+        That holds less as more of each prompt is its own, since those parts would queue on one rank.
+        """
+        burst = 0.0 if is_stored else _BURST * max(1 - own_share / _OWN_SHARE, 0.0)
+        return max(self._uses(key) - burst, 0.0) * (_HYBRID_WEIGHT if self.is_hybrid else 1.0)
 
     def count(self, key: int | None) -> None:
         """Note a request, whose match ends at `key`, if it has one."""
