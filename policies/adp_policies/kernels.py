@@ -10,7 +10,7 @@ PREFILL_SLOWNESS, DECODE_SLOWNESS, BUSY_UNTIL, QUEUED_S, QUEUED_TOKENS, PREFILLI
 LONGEST_S = 9
 ROWS = 10
 """Of the table, which has a column for each rank. The queue is this router's own."""
-LAG_S, TOKEN_S, ATTENTION_S, STEP_S, REQUEST_S, CONTEXT_S, STALL, OUTPUT_TOKENS, SERIAL = range(9)
+LAG_S, TOKEN_S, ATTENTION_S, STEP_S, REQUEST_S, CONTEXT_S, STALL, OUTPUT_TOKENS = range(8)
 """The constants of a pool."""
 INDEPENDENT = -1
 WAIT, PREFILL, DELAY, STALLING, DECODE, MEMORY = range(6)
@@ -36,14 +36,25 @@ _INTS = types.Array(types.int64, 1, "A", readonly=True)
 _BOOLS = types.Array(types.boolean, 1, "A", readonly=True)
 
 
+@kernel(_FLOATS, types.int64, types.int64)
+def usual_prefill_s(constants: FloatArray, prompt_tokens: int, uncached: int) -> float:
+    """Of a prompt's last `uncached` tokens, on a rank that is not slow."""
+    return float(uncached * (constants[TOKEN_S] + constants[ATTENTION_S] * (prompt_tokens - uncached / 2)))
+
+
 @kernel(_TABLE, _FLOATS, types.int64, _INTS)
 def prefill_seconds(table: FloatArray, constants: FloatArray, prompt_tokens: int, held: IntArray) -> FloatArray:
     seconds = np.empty(len(held))
     for rank in range(len(held)):
         uncached = max(prompt_tokens - held[rank], 1)
-        token_s = constants[TOKEN_S] + constants[ATTENTION_S] * (prompt_tokens - uncached / 2)
-        seconds[rank] = uncached * token_s * table[PREFILL_SLOWNESS, rank]
+        seconds[rank] = usual_prefill_s(constants, prompt_tokens, uncached) * table[PREFILL_SLOWNESS, rank]
     return seconds
+
+
+@kernel(_FLOATS)
+def usual_reply_s(constants: FloatArray) -> float:
+    """On an idle rank."""
+    return float(constants[OUTPUT_TOKENS] * constants[STEP_S])
 
 
 @kernel()
@@ -131,7 +142,7 @@ def price(
     mean_active /= max(choices, 1)
     # Where memory is short on all ranks, none is a way out, and a copy of a prefix takes room from running requests.
     spare = min(max(_FULL_FROM - mean_usage / max(choices, 1), 0.0) / (1 - _FULL_FROM), 1.0)
-    reply_s = constants[OUTPUT_TOKENS] * constants[STEP_S]
+    reply_s = usual_reply_s(constants)
     for rank in range(count):
         # Later requests share the cost of copying a popular prefix to one more rank.
         own_s = min(least_s * table[PREFILL_SLOWNESS, rank], work_s[rank])

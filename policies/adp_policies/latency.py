@@ -10,10 +10,11 @@ import numpy as np
 
 from adp_policies import kernels
 from adp_policies.arrays import BoolArray, FloatArray, IntArray
-from adp_policies.kernels import ATTENTION_S, GROUP, INDEPENDENT, PREFILLING, SERIAL, TOKEN_S
+from adp_policies.kernels import GROUP, INDEPENDENT, PREFILLING
 
-PRIOR = (0.02, 50e-6, 0.8e-9, 0.02, 150e-6, 40e-9, 1.0, 256.0, 0.1)
+PRIOR = (0.02, 50e-6, 0.8e-9, 0.02, 150e-6, 40e-9, 1.0, 256.0)
 """The constants before any traffic: a large model on a GPU."""
+PRIOR_SERIAL_SHARE = 0.1
 
 
 class _Load(Protocol):
@@ -59,6 +60,10 @@ class LatencyModel:
         self.arrivals_per_s = 0.0
         self.usual_work_s = 0.0
         """The mean prefill of recent requests."""
+        self.serial_share = PRIOR_SERIAL_SHARE
+        """Of a prefill that starts beside a longer one on a lockstep replica: the part that is not hidden by it."""
+        self.pauses_waves = False
+        """For a moment, so that prefills can be timed alone."""
 
     def set_groups(self, groups: list[int], timed: tuple[int, ...]) -> None:
         """Give each rank the index of the first rank that it steps with. This router times the waves of `timed`."""
@@ -81,14 +86,9 @@ class LatencyModel:
     def work_s(self, prompt_tokens: int, held_tokens: IntArray) -> FloatArray:
         return kernels.prefill_seconds(self.table, self.constants, prompt_tokens, held_tokens)
 
-    @property
-    def serial_share(self) -> float:
-        """Of a prefill that starts beside a longer one on a lockstep replica: the part that is not hidden by it."""
-        return float(self.constants[SERIAL])
-
     def prefill_cost_s(self, tokens: int) -> float:
         """The seconds of all ranks that a cold prefill takes up, with those that wait for it in lockstep."""
-        seconds: float = tokens * (self.constants.item(TOKEN_S) + self.constants.item(ATTENTION_S) * tokens / 2)
+        seconds = kernels.usual_prefill_s(self.constants, tokens, tokens)
         ranks: float = self._ranks_a_step
         return seconds * (self.serial_share * ranks + (1 - self.serial_share) * sqrt(ranks))
 

@@ -34,7 +34,7 @@ def plan_hold(request: Request, ranks: Ranks, rank: int, choices: BoolArray | No
     latency = ranks.latency
     group, work_s = latency.groups[rank], float(request.work_s[rank])
     cover_s, decoding, size = latency.survey(ranks, group, now_s)
-    if cover_s >= _COVERED_SHARE * work_s:
+    if cover_s >= _COVERED_SHARE * work_s or latency.pauses_waves:
         return None
     # What it would share with a usual prefill, in seconds of all the requests that it stalls.
     saving_s = decoding * work_s * latency.usual_work_s / (work_s + latency.usual_work_s)

@@ -90,6 +90,23 @@ def test_the_speed_of_prefill_is_learned_however_wrong_the_prior(token_s, stream
     assert bench.send(10_000).lease.work_s == pytest.approx(10_000 * token_s, rel=0.3)
 
 
+def test_a_model_with_costly_attention_makes_no_rank_look_slow():
+    bench, lengths = Bench({"ranks": 2}), (1000, 60_000, 3000, 8000, 100_000)
+
+    def seconds(length):
+        return length * (60e-6 + 13e-9 * length / 2)
+
+    for length in lengths * 60:
+        job = bench.send(length)
+        bench.wait(seconds(length))
+        bench.dispatcher.first_token(job, bench.now_s)
+        bench.finish(job, Usage(length, 0, 1))
+    for length in lengths:
+        assert bench.dispatcher.explain(bench.job(length), bench.now_s).request.work_s == pytest.approx(
+            seconds(length), rel=0.1
+        )
+
+
 def test_an_explanation_adds_up_and_changes_nothing():
     bench, twin = (Bench({"ranks": 3}, {"ranks": 1}) for _ in range(2))
     for one in (bench, twin):

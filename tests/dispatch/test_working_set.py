@@ -6,10 +6,10 @@ from functools import cache
 import numpy as np
 import pytest
 
+from adp_router.config.arms import CONTROL
 from adp_router.config.schema import PoolConfig
 from adp_router.dispatch import sessions as sessions_module
 from adp_router.dispatch.sessions import Sessions
-from adp_router.fleet.arms import CONTROL
 from adp_router.sim.model import FleetSpec
 from adp_router.sim.simulator.inputs import load_policy
 from adp_router.sim.simulator.outcomes import Slo

@@ -6,11 +6,11 @@ from math import inf
 
 from adp_policies import BoolArray, Ranks, Request
 from adp_policies.waves import Hold, due_wave
+from adp_router.config.arms import CONTROL
 from adp_router.dispatch.forecast import Forecast
 from adp_router.dispatch.jobs import Job
 from adp_router.dispatch.waiting import Waiting
 from adp_router.dispatch.working_set import WorkingSet
-from adp_router.fleet.arms import CONTROL
 from adp_router.fleet.fleet import Fleet
 
 _TICK_S = 0.001
@@ -49,6 +49,7 @@ class Admission(Collection[Job]):
 
     @property
     def lacks_room(self) -> bool:
+        """Whether some job waits for more than its wave or its seat."""
         return len(self._queue_of) > len(self.holds)
 
     def queued(self) -> Iterator[Job]:

@@ -12,6 +12,7 @@ from adp_policies import BoolArray, FloatArray, IntArray, Ranks, Request
 from adp_policies.latency import LatencyModel
 from adp_policies.spec import PolicySpec
 from adp_policies.verdicts import Verdict
+from adp_router.config.arms import CONTROL
 from adp_router.dispatch.admission import Admission
 from adp_router.dispatch.credit import credit
 from adp_router.dispatch.forecast import Forecast
@@ -22,7 +23,6 @@ from adp_router.dispatch.popularity import Popularity
 from adp_router.dispatch.trail import Trail
 from adp_router.dispatch.unanswered import Unanswered
 from adp_router.fleet import preferences
-from adp_router.fleet.arms import CONTROL
 from adp_router.fleet.fleet import Fleet
 from adp_router.fleet.matching import Match, ProbeReport, match
 from adp_router.fleet.ranks import GONE, REQUESTS, Rank
@@ -60,11 +60,6 @@ class Dispatcher:
         return self._forecast.latency
 
     @property
-    def lacks_room(self) -> bool:
-        """Whether some job waits for more than its wave or its seat."""
-        return self.waiting.lacks_room
-
-    @property
     def due_s(self) -> float:
         """When the mere passing of time next changes something."""
         return min(self.waiting.due_s if self.waiting else inf, self._leases.next_estimate_s)
@@ -72,15 +67,12 @@ class Dispatcher:
     def learned_limit(self, rank: Rank, now_s: float) -> float:
         return self._forecast.slots.limit(rank, now_s)
 
-    def arm_of(self, job: Job) -> str:
-        return self.waiting.arm_of(job)
-
     def policy_of(self, job: Job) -> PolicySpec:
-        return self._placers[self.arm_of(job)].spec
+        return self._placer_of(job).spec
 
     def max_hold_s(self, job: Job, work_s: float) -> float:
         """How long after its arrival a job with this much prefill may be held for a wave, here or by a sidecar."""
-        placer = self._placers[self.arm_of(job)]
+        placer = self._placer_of(job)
         limit_s = placer.spec.max_hold
         if placer.patience is not None:
             limit_s = placer.patience.limit_s(limit_s, work_s)
@@ -101,7 +93,7 @@ class Dispatcher:
         if now_s >= self._leases.next_estimate_s:
             self._leases.end_estimated_prefills(now_s)
         job.number = next(self._numbers)
-        has_room = job.front is not None or self.waiting.room(self.arm_of(job), now_s) != 0
+        has_room = job.front is not None or self.waiting.room(self.waiting.arm_of(job), now_s) != 0
         return has_room and bool(self.bind([job], now_s))
 
     def can_serve(self, job: Job) -> bool:
@@ -130,14 +122,14 @@ class Dispatcher:
         """Choose ranks for admitted jobs and charge them, in one step. Gives those that now hold a lease."""
         if len(self._placers) == 1:
             return self._bind(self._placers[CONTROL], jobs, now_s)
-        batches = [(placer, [job for job in jobs if self.arm_of(job) == arm]) for arm, placer in self._placers.items()]
+        batches = [(one, [job for job in jobs if self._placer_of(job) is one]) for one in self._placers.values()]
         return [job for placer, batch in batches if batch for job in self._bind(placer, batch, now_s)]
 
     def explain(self, job: Job, now_s: float) -> Verdict:
         """Where the job would go now. It need not be enqueued, and nothing changes."""
         report = self.report_for(job)
         request = self._assess(job, self._match(job, report), is_first=False)
-        placer = self._placers[self.arm_of(job)]
+        placer = self._placer_of(job)
         view = partial(self._ranks, report and report.unanswered, placer.spec.max_active)
         return placer.preview(request, view, now_s, self._rng)
 
@@ -160,7 +152,7 @@ class Dispatcher:
         if (lease := job.lease) is not None:
             self._leases.close(job, usage, now_s)
             self._forecast.publish_verdict(lease.rank)
-            if usage is not None and (patience := self._placers[self.arm_of(job)].patience) is not None:
+            if usage is not None and (patience := self._placer_of(job).patience) is not None:
                 patience.served(job, lease, usage.output_tokens or usage.events, now_s)
 
     def load_apart_from(self, front: str | None) -> IntArray:
@@ -173,6 +165,9 @@ class Dispatcher:
                 uncached = max(job.prompt.length - int(job.report.matched.max()), 1)
                 load[job.pin.index] += 1, uncached, uncached, job.prompt.length
         return load
+
+    def _placer_of(self, job: Job) -> Placer:
+        return self._placers[self.waiting.arm_of(job)]
 
     def _admit_to(self, arm: str, now_s: float) -> list[Job]:
         placer = self._placers[arm]
@@ -296,7 +291,7 @@ class Dispatcher:
         """Of the allowed ranks, those that are trusted, were probed and are not in slow start, while one is left."""
         allowed, fleet = self._allowed(job), self.fleet
         wishes = [] if job.shortlist is None or self.report_for(job) is None else [job.shortlist]
-        if (of_arm := fleet.arms[self.arm_of(job)].ranks) is not None:
+        if (of_arm := fleet.arms[self.waiting.arm_of(job)].ranks) is not None:
             wishes = [of_arm, *wishes]
         if fleet.restricted:
             wishes = [preferences.trusted(fleet), *wishes, preferences.eased_in(fleet)]

@@ -11,18 +11,18 @@ from adp_policies.kernels import (
     LAG_S,
     OUTPUT_TOKENS,
     REQUEST_S,
-    SERIAL,
     STALL,
     STEP_S,
     TOKEN_S,
 )
 from adp_policies.latency import PRIOR, LatencyModel
+from adp_router.config.arms import CONTROL
 from adp_router.dispatch import speeds
 from adp_router.dispatch.jobs import Job, Lease
+from adp_router.dispatch.means import Mean
 from adp_router.dispatch.overlap import Overlap
 from adp_router.dispatch.slots import Slots
 from adp_router.dispatch.stalls import StallWatch
-from adp_router.fleet.arms import CONTROL
 from adp_router.fleet.fleet import Fleet
 from adp_router.fleet.lockstep import Basis
 from adp_router.fleet.ranks import CONTEXT, QUEUED, REQUESTS, Rank
@@ -61,14 +61,15 @@ class Forecast:
         self._stalls_of: dict[Rank, _Stalls] = {}
         self._stalls: list[_Stalls] = []
         self._watches: dict[Rank, StallWatch] = {}
-        self._arrivals = self._replies = 0
-        self._arrived_s = self._gap_s = 0.0
-        self._waits, self._waited_share = 0, 0.0
+        self._arrived_s = -inf
+        self._gap_s, self._work_s = Mean(_MEAN_OVER), Mean(_MEAN_OVER)
+        self._steps = Mean(_MEAN_OVER, PRIOR[OUTPUT_TOKENS], weight=1)
+        self._waited_share = Mean(_MEAN_OVER, weight=8)
 
     @property
     def has_seen_backlogs(self) -> bool:
         """Whether requests have really waited behind others' prefills. Until then a backlog is only a guess."""
-        return self._waited_share > 0.5
+        return self._waited_share.value > 0.5
 
     @property
     def has_seen_overload(self) -> bool:
@@ -91,6 +92,7 @@ class Forecast:
         self.latency = latency = LatencyModel(len(ranks))
         latency.constants = earlier.constants
         latency.arrivals_per_s, latency.usual_work_s = earlier.arrivals_per_s, earlier.usual_work_s
+        latency.serial_share = earlier.serial_share
         errors, present = np.zeros((2, len(ranks))), set(ranks)
         for was, rank in enumerate(self._ranks):
             if rank in present:
@@ -116,13 +118,11 @@ class Forecast:
 
     def note_arrival(self, arrived_s: float, work_s: float) -> None:
         latency = self.latency
-        if self._arrivals:
+        if self._arrived_s > -inf:
             gap_s = min(max(arrived_s - self._arrived_s, 0.0), _LONGEST_GAP_S)
-            self._gap_s += (gap_s - self._gap_s) / min(self._arrivals, _MEAN_OVER)
-            latency.arrivals_per_s = 1 / max(self._gap_s, 1e-6)
-        self._arrivals += 1
+            latency.arrivals_per_s = 1 / max(self._gap_s.add(gap_s), 1e-6)
         self._arrived_s = max(arrived_s, self._arrived_s)
-        latency.usual_work_s += (work_s - latency.usual_work_s) / min(self._arrivals, _MEAN_OVER)
+        latency.usual_work_s = self._work_s.add(work_s)
         self._speeds.forget_a_little(latency.table)
 
     def start_prefill(self, job: Job, lease: Lease) -> float:
@@ -152,7 +152,8 @@ class Forecast:
             self.slots.stream_left(lease)
         if (group := self.latency.groups[index]) in self.latency.timed_groups:
             self._overlap.prefilled(lease, group, now_s)
-            self.latency.constants[SERIAL] = self._overlap.serial_share
+            self.latency.serial_share = self._overlap.serial_share
+            self.latency.pauses_waves = self._overlap.pauses_waves
         lease.prefilled_s, lease.stalls_s = now_s, stalls_s
         if lease.saw_first_token and (watch := self._watches.get(lease.rank)) is not None:
             watch.prefilled(lease, now_s)
@@ -209,10 +210,7 @@ class Forecast:
             steps = constants.item(OUTPUT_TOKENS)  # the product with the time of a step still comes out right
         else:
             steps = max(output_tokens - 1.0, 0.0)
-            self._replies += 1
-            constants[OUTPUT_TOKENS] += (max(steps, 1) - constants.item(OUTPUT_TOKENS)) / min(
-                self._replies + 1, _MEAN_OVER
-            )
+            constants[OUTPUT_TOKENS] = self._steps.add(max(steps, 1))
         uncached = float(lease.uncached_tokens)
         if usage.cached_tokens is not None and usage.prompt_tokens:
             if lease.may_load and usage.cached_tokens > lease.expected_tokens:
@@ -239,9 +237,7 @@ class Forecast:
             self._sample(index, (0.0, 0.0, 0.0, *decode), now_s - lease.prefilled_s)
 
     def _note_wait(self, lease: Lease, prefilled_s: float) -> None:
-        self._waits += 1
-        share = min(max((prefilled_s - lease.placed_s - lease.work_s) / lease.ahead_s, 0.0), 1.0)
-        self._waited_share += (share - self._waited_share) / min(self._waits + 8, _MEAN_OVER)
+        self._waited_share.add(min(max((prefilled_s - lease.placed_s - lease.work_s) / lease.ahead_s, 0.0), 1.0))
 
     def _sample(self, index: int, counts: tuple[float, ...], seconds: float) -> None:
         latency, evidence = self.latency, self._speeds

@@ -8,7 +8,7 @@ from adp_policies import BoolArray
 from adp_policies.verdicts import Verdict
 from adp_router.cache.kernels import Keys
 from adp_router.cache.keys import Prompt
-from adp_router.fleet.arms import CONTROL
+from adp_router.config.arms import CONTROL
 from adp_router.fleet.learning import Stamps
 from adp_router.fleet.matching import ProbeReport, Trust
 from adp_router.fleet.ranks import Rank

@@ -10,10 +10,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from adp_policies.kernels import ATTENTION_S, SERIAL, TOKEN_S
-from adp_policies.latency import PRIOR
+from adp_policies.kernels import usual_prefill_s
+from adp_policies.latency import PRIOR, PRIOR_SERIAL_SHARE
 from adp_router.dispatch.jobs import Job, Lease
 
+_PRIOR = np.array(PRIOR)
 _TOGETHER_S = 0.005
 _JITTER_S = 0.05
 _ONE_STEP_S = 0.15
@@ -38,7 +39,7 @@ class _Wave:
 
 class Overlap:
     def __init__(self) -> None:
-        self._fitted = PRIOR[SERIAL]
+        self.serial_share = PRIOR_SERIAL_SHARE
         self._waves: dict[int, _Wave] = {}
         """By group."""
         self._moments = np.zeros((4, 4))
@@ -48,9 +49,9 @@ class Overlap:
         self._next_pause = _FIRST_PAUSE
 
     @property
-    def serial_share(self) -> float:
-        """Waves alone do not show what one prefill costs. So now and then this is 1 for a moment, which stops them."""
-        return 1.0 if self._paused_for else self._fitted
+    def pauses_waves(self) -> bool:
+        """Waves alone do not show what one prefill costs, so now and then they stop for a moment."""
+        return self._paused_for > 0
 
     def forget_waves(self) -> None:
         self._waves.clear()
@@ -62,8 +63,7 @@ class Overlap:
             return
         if wave is None:
             self._waves[group] = wave = _Wave(lease.placed_s)
-        rank, tokens = lease.rank.index, lease.uncached_tokens
-        work_s = tokens * (PRIOR[TOKEN_S] + PRIOR[ATTENTION_S] * (job.prompt.length - tokens / 2))
+        rank, work_s = lease.rank.index, usual_prefill_s(_PRIOR, job.prompt.length, lease.uncached_tokens)
         if lease.placed_s - wave.started_s > _TOGETHER_S:
             wave.later_s += work_s
         else:
@@ -98,9 +98,9 @@ class Overlap:
 
     def _fit(self) -> None:
         """Without waves it goes back to the prior, so that they are in time tried again."""
-        moments, prior = self._moments[:3, :3], np.array((0, -PRIOR[SERIAL], 1))
+        moments, prior = self._moments[:3, :3], np.array((0, -PRIOR_SERIAL_SHARE, 1))
         usual = moments[1, 1] / min(self._samples, _FADES_OVER)
         ridge = _PRIOR_WAVES * usual * prior[:, None] * prior + np.diag((0.01, 1e-9, 1e-9))
         _, busiest, others = np.linalg.solve(moments + ridge, self._moments[:3, 3])
         if max(busiest, others) > 0:
-            self._fitted = float(max(others, 0) / max(busiest, others))
+            self.serial_share = float(max(others, 0) / max(busiest, others))

@@ -11,6 +11,11 @@ _MAX_TWINS = 256
 _CHANGING_TOKENS = 16  # a chat template ends a prompt with words that the next turn may lack
 
 
+def is_aside(tokens: int, history_tokens: int) -> bool:
+    """Agents send short requests on the side, as for a title. Halve the history for each, as it may be compacted."""
+    return 2 * tokens < history_tokens
+
+
 @dataclass(slots=True, eq=False)
 class Session:
     name: Hashable | None
@@ -38,8 +43,7 @@ class Sessions:
         self._recent.move_to_end(session)
         blocks = session.tail_blocks
         repeated = blocks * block_size if 0 < blocks <= len(keys) and keys.item(blocks - 1) == session.tail else 0
-        # Agents send short requests on the side, as for a title. Several in a row mean that it was compacted.
-        if 2 * tokens < session.tokens:
+        if is_aside(tokens, session.tokens):
             session.tokens //= 2
             return session, repeated
         self._drop_tail(session)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from adp_policies import IntArray
 from adp_router.dispatch.jobs import Job
+from adp_router.dispatch.sessions import is_aside
 from adp_router.fleet.ranks import GONE, Rank
 
 _MAX_CONVERSATIONS = 2**16
@@ -26,9 +27,9 @@ class Trail:
 
     def note(self, job: Job, rank: Rank) -> None:
         turn, last = _Turn(rank, job.prompt.length, job.prompt.exact), self._last.pop(job.conversation, None)
-        # Agents send short requests on the side, as for a title. Several in a row mean that it was compacted.
-        is_aside = last is not None and 2 * turn.tokens < last.tokens
-        self._last[job.conversation] = last._replace(tokens=last.tokens // 2) if last and is_aside else turn
+        if last is not None and is_aside(turn.tokens, last.tokens):
+            turn = last._replace(tokens=last.tokens // 2)
+        self._last[job.conversation] = turn
         if len(self._last) > _MAX_CONVERSATIONS:
             self._last.popitem(last=False)
 

@@ -10,9 +10,10 @@ from math import inf
 import numpy as np
 
 from adp_policies import BoolArray, Request
-from adp_policies.kernels import OUTPUT_TOKENS, STEP_S
+from adp_policies.kernels import usual_reply_s
 from adp_policies.latency import LatencyModel
 from adp_router.dispatch.jobs import Job
+from adp_router.dispatch.means import Mean
 from adp_router.dispatch.sessions import Session, Sessions
 from adp_router.dispatch.waiting import Waiting
 from adp_router.fleet.fleet import Fleet
@@ -26,17 +27,6 @@ _LEAST_KEPT = 0.25
 _SPARE = 1.5
 _PAUSES_TO_END = 3.0
 _LEAST_SILENCE_S = 1.0
-
-
-class _Mean:
-    __slots__ = ("_count", "value")
-
-    def __init__(self) -> None:
-        self.value, self._count = 0.0, 0
-
-    def add(self, sample: float) -> None:
-        self._count = min(self._count + 1, _MEAN_OVER)
-        self.value += (sample - self.value) / self._count
 
 
 class WorkingSet:
@@ -56,7 +46,7 @@ class WorkingSet:
         """The seated sessions with no request under way, each with the time of its last reply."""
         self._ranks = 1
         self._evictions_in_a_row = 0
-        self._tokens, self._reply_s, self._pause_s, self._miss_s, self._lost = (_Mean() for _ in range(5))
+        self._tokens, self._reply_s, self._pause_s, self._miss_s, self._lost = (Mean(_MEAN_OVER) for _ in range(5))
         self._excess = 0.0
         """By how much the recent losses have been over what is affordable."""
 
@@ -180,7 +170,6 @@ class WorkingSet:
         reply_s = self._reply_s.value
         if not reply_s:
             return 1.0
-        alone_s = float(latency.constants[OUTPUT_TOKENS] * latency.constants[STEP_S])
-        pressure = self._running / self._ranks * self._miss_s.value / alone_s
+        pressure = self._running / self._ranks * self._miss_s.value / usual_reply_s(latency.constants)
         pressure *= reply_s / (reply_s + self._pause_s.value) * max(1 - self._lost.value, _LEAST_KEPT)
         return max(1 / max(pressure * pressure, 1.0), _LEAST_LOSS)

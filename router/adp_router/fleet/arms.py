@@ -11,8 +11,6 @@ from adp_router.config.arms import CONTROL
 from adp_router.config.schema import PoolConfig
 from adp_router.fleet.ranks import GONE, Rank
 
-__all__ = ["CONTROL", "Arm", "lay_out_arms", "owner_of"]
-
 
 class Arm(NamedTuple):
     policy: PolicySpec

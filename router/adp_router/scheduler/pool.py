@@ -254,8 +254,8 @@ class Pool:
         """What a probe said may keep all requests back, and then none would bring the news that it no longer holds."""
         while True:
             await asyncio.sleep(_REFRESH_S)
-            if self.dispatcher.lacks_room or self.prober.some_are_down:
-                await self.prober.refresh(of_all=self.dispatcher.lacks_room)
+            if self.dispatcher.waiting.lacks_room or self.prober.some_are_down:
+                await self.prober.refresh(of_all=self.dispatcher.waiting.lacks_room)
                 self.queue.wake()
 
     async def _save_snapshots(self, interval_s: float) -> None:
