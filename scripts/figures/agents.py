@@ -52,6 +52,14 @@ def throughput(bench: Bench, cases: list[Case]) -> None:
         )
 
 
+def fixed_users(bench: Bench, case: Case) -> None:
+    """What admission could give if the best number of sessions were known from the start."""
+    head("`default` with users", "Over the best peer with all users")
+    for users in (96, 112, 128):
+        ours = bench.run(case._replace(users=users), "default", 1, SEED)
+        row(users, f"{ours[TOKENS] / best_peer(bench, case)[1][TOKENS]:.2f}x")
+
+
 def thrashing_cases(trace: str | None) -> list[Case]:
     """256 agents have 4.4 million tokens of their own, which is twice the caches."""
     fleets = product(("reference", "realistic"), (False, True))
@@ -88,8 +96,11 @@ def main() -> None:
         coding(bench, options.trace)
     elif options.table == "waves":
         waves(bench)
+    elif options.table == "thrashing":
+        throughput(bench, cases := thrashing_cases(options.trace))
+        fixed_users(bench, cases[0])
     else:
-        throughput(bench, thrashing_cases(options.trace) if options.table == "thrashing" else other_cases())
+        throughput(bench, other_cases())
 
 
 if __name__ == "__main__":

@@ -41,7 +41,10 @@ def fitted(bench: Bench, trace: str) -> None:
     for fleet, rates in FITTED_RATES.items():
         case = Case(trace, fleet, True, jitter_s=JITTER_S)
         for rate in rates:
-            ours, *peers = (bench.run(case, policy, rate, 0) for policy in (bench.policy, *PEERS))
+            ours, *peers = (
+                {name: bench.mean(case, policy, rate, SEEDS, name) for name in ("hit_rate", *_TIMES)}
+                for policy in (bench.policy, *PEERS)
+            )
             hit_rates = f"{ours['hit_rate']:.3f} against {max(peer['hit_rate'] for peer in peers):.3f}"
             times = (f"{ours[name]:.1f} s, {ours[name] / min(peer[name] for peer in peers):.2f}x" for name in _TIMES)
             row(f"`{fleet}`", f"{rate:g}", hit_rates, *times)
