@@ -10,7 +10,9 @@ from adp_router.config.arms import CONTROL
 from adp_router.config.schema import PoolConfig
 from adp_router.dispatch import sessions as sessions_module
 from adp_router.dispatch.sessions import Sessions
+from adp_router.fleet.fleet import Fleet
 from adp_router.sim.model import FleetSpec
+from adp_router.sim.simulator import run
 from adp_router.sim.simulator.inputs import load_policy
 from adp_router.sim.simulator.outcomes import Slo
 from adp_router.sim.simulator.run import Simulation
@@ -38,6 +40,26 @@ def test_agents_that_outgrow_the_caches_get_more_done(names_sessions):
     assert ours["output_tokens_per_s"] > 1.3 * thrashing["output_tokens_per_s"]
     assert ours["session_mean_s"] < thrashing["session_mean_s"]
     assert ours["session_wait_max_s"] <= 300
+
+
+def test_evictions_that_no_probe_shows_are_seen_in_the_engines_counts(monkeypatch):
+    def with_no_reports(spec, policy, table):
+        pool = {"model": run._MODEL, "policy": policy, "endpoints": [{"url": "http://h:1", "ranks": spec.ranks}]}
+        fleet = Fleet(PoolConfig.model_validate(pool), table)
+        fleet.endpoints[0].outage, fleet.endpoints[0].block_size = None, spec.block_size
+        fleet.refresh()
+        return fleet
+
+    monkeypatch.setattr(run, "_fleet", with_no_reports)
+    monkeypatch.setattr(run, "ProbeReport", lambda *_: None)
+    arrivals, spec = (
+        generate("agents", 3000, 512, 2, for_users=True),
+        FleetSpec(ranks=2, cache_blocks=540, pin_running=True),
+    )
+    ours, default = (
+        Simulation(spec, load_policy(one), arrivals, 0, users=64).run() for one in ("throughput", "default")
+    )
+    assert ours.output_tokens_per_s > 1.3 * default.output_tokens_per_s
 
 
 @pytest.mark.parametrize(

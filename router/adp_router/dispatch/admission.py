@@ -12,6 +12,7 @@ from adp_router.dispatch.jobs import Job
 from adp_router.dispatch.waiting import Waiting
 from adp_router.dispatch.working_set import WorkingSet
 from adp_router.fleet.fleet import Fleet
+from adp_router.messages.results import Usage
 
 _TICK_S = 0.001
 
@@ -104,12 +105,12 @@ class Admission(Collection[Job]):
         self.holds.pop(job, None)
         self._unqueued.pop(job, None)
 
-    def release(self, job: Job, now_s: float) -> None:
+    def release(self, job: Job, usage: Usage | None, now_s: float) -> None:
         """The job has ended, whether or not it ever left."""
         self.remove(job, served=False)
         for working_set in self.working_sets.values():
             if job in working_set:
-                working_set.release(job, now_s)
+                working_set.release(job, usage, now_s)
 
     def least_entitled(self) -> Job:
         """Who leaves a full queue: the session that has waited longest, which is let in, or else a job to refuse."""

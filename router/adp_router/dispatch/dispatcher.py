@@ -148,7 +148,7 @@ class Dispatcher:
 
     def release(self, job: Job, usage: Usage | None, now_s: float) -> None:
         """End the job, whether it waits or holds a lease. `usage` is None unless the rank served it."""
-        self.waiting.release(job, now_s)
+        self.waiting.release(job, usage, now_s)
         if (lease := job.lease) is not None:
             self._leases.close(job, usage, now_s)
             self._forecast.publish_verdict(lease.rank)

@@ -27,6 +27,8 @@ class Session:
     running: int = 0
     has_lost: bool = False
     """Its last turn found its history evicted."""
+    unforeseen_loss: float = 0.0
+    """The share of its last turn's expected match that the engine turned out not to have."""
     replied_s: float | None = None
 
 

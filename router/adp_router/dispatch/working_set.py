@@ -12,11 +12,12 @@ import numpy as np
 from adp_policies import BoolArray, Request
 from adp_policies.kernels import usual_reply_s
 from adp_policies.latency import LatencyModel
-from adp_router.dispatch.jobs import Job
+from adp_router.dispatch.jobs import Job, Lease
 from adp_router.dispatch.means import Mean
 from adp_router.dispatch.sessions import Session, Sessions
 from adp_router.dispatch.waiting import Waiting
 from adp_router.fleet.fleet import Fleet
+from adp_router.messages.results import Usage
 
 _MEAN_OVER = 64
 _EVICTED_SHARE = 0.25
@@ -75,6 +76,7 @@ class WorkingSet:
         self._ranks = max(int(np.count_nonzero(ranks)), 1)
         self._tokens.add(prompt.length)
         cached, is_seated = int(request.expected_tokens.max(where=ranks, initial=0)), session in self._seats
+        cached = round(cached * (1 - session.unforeseen_loss))
         lost = max(1 - cached / repeated, 0.0) if repeated else 0.0
         if is_seated and repeated:
             self._lost.add(lost := self._for_want_of_room(session, lost))
@@ -113,7 +115,7 @@ class WorkingSet:
         self.waiting.remove(job, served=True)
         self._seat(self._session_of[job])
 
-    def release(self, job: Job, now_s: float) -> None:
+    def release(self, job: Job, usage: Usage | None, now_s: float) -> None:
         session = self._session_of.pop(job)
         self.waiting.remove(job, served=False)
         self._since_s.pop(job, None)
@@ -121,6 +123,7 @@ class WorkingSet:
         session.replied_s = now_s
         if job.lease is not None:
             self._reply_s.add(now_s - job.lease.placed_s)
+            session.unforeseen_loss = _unforeseen_loss(job, job.lease, usage)
         if not session.running and session in self._seats:
             self._silent[session] = now_s
 
@@ -173,3 +176,11 @@ class WorkingSet:
         pressure = self._running / self._ranks * self._miss_s.value / usual_reply_s(latency.constants)
         pressure *= reply_s / (reply_s + self._pause_s.value) * max(1 - self._lost.value, _LEAST_KEPT)
         return max(1 / max(pressure * pressure, 1.0), _LEAST_LOSS)
+
+
+def _unforeseen_loss(job: Job, lease: Lease, usage: Usage | None) -> float:
+    """Where a rank's cache is only guessed at, the engine's count is all that shows an eviction."""
+    if usage is None or usage.cached_tokens is None or not (usage.prompt_tokens and lease.expected_tokens):
+        return 0.0
+    lost = 1 - usage.cached_tokens / usage.prompt_tokens * job.prompt.length / lease.expected_tokens
+    return lost if lost >= _EVICTED_SHARE and job.is_pinned and lease.rank.is_guessed else 0.0
