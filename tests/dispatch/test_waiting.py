@@ -12,6 +12,7 @@ from adp_router.messages.errors import RefusedError
 from adp_router.scheduler.queue import Queue
 from tests.dispatch.test_waves import LOCKSTEP, busy
 from tests.support.dispatching import Bench
+from tests.support.waiting import until
 
 ONE_AT_A_TIME = {"preset": "least-load", "max_active": 1}
 
@@ -110,6 +111,25 @@ async def test_a_full_queue_lets_a_request_go_rather_than_refuse_it_for_a_wave()
     bench = busy(LOCKSTEP)
     await queue_of(bench, 0).lease(job := bench.job(8000))
     assert job.lease is not None
+
+
+@pytest.mark.parametrize("while_probing", [True, False], ids=["during its probe", "as its time is up"])
+async def test_a_request_is_refused_when_the_last_endpoint_is_removed(while_probing):
+    async def probe(*_):
+        if bench.dispatcher.waiting:
+            bench.fleet.set_endpoints([])
+        return 0, None
+
+    bench = busy(LOCKSTEP)
+    queue = Queue(bench.dispatcher, SimpleNamespace(targets=[1], probe=probe), 8, 120.0, lambda: bench.now_s)
+    call = asyncio.create_task(queue.lease(bench.job(8000)))
+    await until(lambda: bench.dispatcher.waiting.holds)
+    bench.now_s += 10 if while_probing else 200
+    if not while_probing:
+        bench.fleet.set_endpoints([])
+    await queue._place_waiting()
+    with pytest.raises(RefusedError, match="healthy"):
+        await call
 
 
 def test_a_rank_that_is_somewhat_slow_still_takes_its_part_of_a_burst():

@@ -78,10 +78,12 @@ class Queue:
                 self._timer.cancel()
 
     async def _place_waiting(self) -> None:
-        self._refuse_hopeless()
+        self._refuse_rankless()
+        self._refuse_overdue()
         admitted = self._dispatcher.admit(self._clock())
         if stale := {job for job in admitted if self._is_stale(job)}:
             await asyncio.gather(*map(self._probe, stale))
+            self._refuse_rankless()
             admitted = self._dispatcher.admit(self._clock())
         fresh = [job for job in admitted if job in stale or not self._is_stale(job)]
         if len(fresh) < len(admitted):
@@ -114,11 +116,14 @@ class Queue:
             if future is not None and not future.done():
                 future.set_result(None)
 
-    def _refuse_hopeless(self) -> None:
+    def _refuse_overdue(self) -> None:
         too_old_s = self._clock() - self._max_wait_s
         for job in list(takewhile(lambda job: job.arrived_s <= too_old_s, self._dispatcher.waiting.queued())):
             if job.arrived_s + job.unseated_s <= too_old_s:  # the wait for a seat has a bound of its own
                 self._reject(job, RefusedError(503, "queue_timeout", "No rank had room in time. Try again soon."))
+
+    def _refuse_rankless(self) -> None:
+        """Call this before binding, which needs a fleet that has ranks."""
         if self._fleet_has_changed:
             self._fleet_has_changed = False
             for job in [job for job in self._futures if not self._dispatcher.can_serve(job)]:
