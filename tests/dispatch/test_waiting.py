@@ -70,6 +70,13 @@ def test_requests_that_wait_for_one_full_rank_are_passed_however_many_they_are()
     assert bench.send(100).lease.rank.index == 1
 
 
+def test_a_request_whose_ranks_are_all_full_is_passed():
+    bench = Bench({"ranks": 2}, policy=ONE_AT_A_TIME)
+    for _ in range(3):
+        bench.send(100, ranks=frozenset(bench.fleet.ranks[:1]))
+    assert bench.send(100).lease.rank.index == 1
+
+
 def test_tenants_share_the_places_by_weight_whoever_came_first():
     bench = Bench({"ranks": 1}, policy=ONE_AT_A_TIME)
     for tenant, share in (("flood", 1), ("light", 1), ("heavy", 2)):

@@ -63,12 +63,22 @@ class Admission(Collection[Job]):
     def arm_of(self, job: Job) -> str:
         return job.arm if job.arm in self._fleet.arms else CONTROL
 
+    def ruling_arm_of(self, job: Job) -> str:
+        """Its own, unless it is left over from an earlier time slice."""
+        is_shared = job.front is None and job in self._queues[CONTROL]
+        return self._in_slice if is_shared else self.arm_of(job)
+
+    def ranks_of(self, arm: str) -> BoolArray:
+        available, own = self._fleet.available, self._fleet.arms[arm].ranks
+        return available if own is None or not (own & available).any() else own & available
+
     def add(self, job: Job) -> None:
         """A job that `bind` has left waiting is here already."""
         if not self.lacks_seat(job):
-            self._enqueue(job)
-            if job.front is None and self._fleet.arms[arm := self.arm_of(job)].ranks is None:
+            tells_slice = job.front is None and not (job.retry and self._queues[CONTROL])  # a retry keeps its old arm
+            if tells_slice and self._fleet.arms[arm := self.arm_of(job)].ranks is None:
                 self._in_slice = arm
+            self._enqueue(job)
             if job.front is not None and job not in self.holds:
                 self._unqueued[job] = None
 
@@ -83,7 +93,7 @@ class Admission(Collection[Job]):
         # A front's choice and a turn that follows a stored response are strict.
         if working_set is None or job in working_set or job.strict or job.retry or not job.generates:
             return True
-        if working_set.admits(job, request, self._ranks_of(arm), self._forecast.latency, now_s):
+        if working_set.admits(job, request, self.ranks_of(arm), self._forecast.latency, now_s):
             return True
         self.remove(job, served=False)
         job.held_for, self.due_s = "cache", now_s  # the room that it was given is free for the next
@@ -148,7 +158,7 @@ class Admission(Collection[Job]):
         limit_s = self._fleet.arms[arm].policy.max_backlog
         if limit_s is None or not self._forecast.has_seen_overload:
             return None
-        room, wait_s = self._forecast.room(self._ranks_of(arm), limit_s, now_s)
+        room, wait_s = self._forecast.room(self.ranks_of(arm), limit_s, now_s)
         if not room:
             self.due_s = min(self.due_s, now_s + wait_s + _TICK_S)
         return room
@@ -180,7 +190,3 @@ class Admission(Collection[Job]):
     def _unqueue(self, job: Job) -> None:
         self._enqueue(job)
         self._unqueued[job] = None
-
-    def _ranks_of(self, arm: str) -> BoolArray:
-        available, own = self._fleet.available, self._fleet.arms[arm].ranks
-        return available if own is None or not (own & available).any() else own & available

@@ -1,8 +1,8 @@
 """Waiting, placing and leases for one pool. The live router and the simulator both drive this class."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import count, islice
+from itertools import compress, count, islice
 from math import inf
 from random import Random
 
@@ -122,7 +122,7 @@ class Dispatcher:
         """Choose ranks for admitted jobs and charge them, in one step. Gives those that now hold a lease."""
         if len(self._placers) == 1:
             return self._bind(self._placers[CONTROL], jobs, now_s)
-        batches = [(one, [job for job in jobs if self._placer_of(job) is one]) for one in self._placers.values()]
+        batches = [(one, [job for job in jobs if self._binder_of(job) is one]) for one in self._placers.values()]
         return [job for placer, batch in batches if batch for job in self._bind(placer, batch, now_s)]
 
     def explain(self, job: Job, now_s: float) -> Verdict:
@@ -169,16 +169,34 @@ class Dispatcher:
     def _placer_of(self, job: Job) -> Placer:
         return self._placers[self.waiting.arm_of(job)]
 
+    def _binder_of(self, job: Job) -> Placer:
+        """An earlier slice's `max_active` would starve its jobs, as the present slice's keep the ranks above it."""
+        placer = self._placer_of(job)
+        return placer if placer.spec.max_active is None else self._placers[self.waiting.ruling_arm_of(job)]
+
     def _admit_to(self, arm: str, now_s: float) -> list[Job]:
         placer = self._placers[arm]
         in_turn, room = self.waiting.in_turn(arm, now_s)
         if placer.spec.max_active is None:
             return list(islice(in_turn, room))
+        ranks, own = self._ranks(None, placer.spec.max_active), self.waiting.ranks_of(arm)
+        is_open = ranks.available & (ranks.active_requests < placer.spec.max_active)
+        if not (is_open & own).any():
+            return []
+        open_ranks, ranks.available = set(compress(self.fleet.ranks, is_open)), own
         job_of: dict[int, Job] = {}
         unmatched = np.zeros(len(self.fleet.ranks), np.int64)
-        requests = (self._request(job_of.setdefault(job.number, job), unmatched) for job in in_turn)
-        admitted = placer.policy.admit(requests, self._ranks(None, placer.spec.max_active), now_s)
-        return [job_of[request.id] for request in admitted[:room]]
+
+        def requests() -> Iterator[Request]:
+            """One whose ranks are all full would take the turn of another that could go."""
+            for job in in_turn:
+                usable = (job.pin,) if job.strict and job.pin is not None else job.ranks
+                if usable is None or not open_ranks.isdisjoint(usable):
+                    request = self._request(job_of.setdefault(job.number, job), unmatched)
+                    request.strict &= request.pin is None or bool(own[request.pin])  # the policy counts only `own`
+                    yield request
+
+        return [job_of[request.id] for request in placer.policy.admit(requests(), ranks, now_s)[:room]]
 
     def _bind(self, placer: Placer, admitted: Sequence[Job], now_s: float) -> list[Job]:
         unanswered, jobs, matches, requests = None, [], [], []
