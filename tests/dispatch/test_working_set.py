@@ -17,6 +17,7 @@ from adp_router.sim.simulator.inputs import load_policy
 from adp_router.sim.simulator.outcomes import Slo
 from adp_router.sim.simulator.run import Simulation
 from adp_router.sim.simulator.workloads import generate
+from tests.dispatch.test_arms import reload
 from tests.dispatch.test_waves import LOCKSTEP, busy
 from tests.support.dispatching import Bench, prompt
 from tests.support.routers import ids, running
@@ -144,6 +145,34 @@ def test_seats_go_by_priority_and_then_in_order_and_no_rank_stands_idle():
     assert order == [urgent, early, late]
 
 
+def test_a_wait_ends_at_max_wait_however_many_of_a_higher_priority_come():
+    bench, running = full({"preset": "throughput", "working_set": {"max_wait": "4s"}})
+    low = bench.send(1000)
+    for _ in range(3):
+        urgent = [bench.send(1000, priority=1) for _ in range(2)]
+        bench.wait(1)
+        bench.finish(running)
+        (running,) = bench.dispatcher.leased
+    assert low.lease is None
+    bench.wait(1.5)
+    assert (low.lease.placed_s, urgent[-1].lease) == (4, None)
+
+
+def test_the_room_of_a_request_that_turns_out_to_lack_a_seat_goes_to_the_next():
+    bench, first = full({"preset": "throughput", "max_active": 2})
+    second = bench.send(500, retry="error")
+    newcomer, behind = bench.send(1000), bench.send(500, retry="error")
+    bench.finish(second)
+    assert (newcomer.held_for, bench.dispatcher.leased) == ("cache", {first, behind})
+
+
+def test_a_sessions_requests_get_its_seat_together():
+    bench, first = full()
+    one, other, sibling = (bench.send(1000, conversation=name) for name in "aba")
+    bench.finish(first)
+    assert (bench.dispatcher.leased, other.lease) == ({one, sibling}, None)
+
+
 @pytest.mark.parametrize("fields", [{"route": "/v1/embeddings"}, {"is_forwarded": True}, {"retry": "error"}], ids=str)
 def test_what_starts_no_session_does_not_wait(fields):
     assert full()[0].send(1000, **fields).lease is not None
@@ -153,6 +182,14 @@ def test_a_session_that_ran_through_another_router_goes_on():
     bench, _ = full()
     bench.finish(bench.decoding((5, 9000), pin=bench.fleet.ranks[0], strict=True))
     assert bench.send((5, 9500)).lease is not None
+
+
+def test_ranks_that_are_added_do_not_stand_idle_while_sessions_wait():
+    bench, _ = full()
+    jobs = [bench.send(1000) for _ in range(3)]
+    bench.fleet.resize(bench.fleet.endpoints[0], 3)
+    bench._place()
+    assert [bool(job.lease) for job in jobs] == [True, True, False]
 
 
 def test_a_flush_of_the_caches_is_not_taken_for_thrashing():
@@ -190,6 +227,16 @@ def test_a_reload_to_another_policy_lets_the_sessions_in():
     bench.fleet.refresh()
     bench._place()
     assert waiting.lease is not None
+
+
+def test_a_session_whose_arm_is_removed_does_not_wait_a_second_time():
+    bench, _ = full()
+    reload(bench, policy="throughput", arms=[{"name": "trial"}], time_slices={"length": "1m"})
+    bench.dispatcher.waiting.working_sets["trial"]._has_room = lambda session: False
+    job = bench.send(1000, arm="trial")
+    assert job.lease is None
+    reload(bench, policy="throughput")._place()
+    assert job.lease is not None
 
 
 async def test_a_wait_for_a_seat_outlasts_the_queues_timeout_and_ends_in_no_refusal():

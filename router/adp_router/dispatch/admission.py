@@ -93,6 +93,8 @@ class Admission(Collection[Job]):
         # A front's choice and a turn that follows a stored response are strict.
         if working_set is None or job in working_set or job.strict or job.retry or not job.generates:
             return True
+        if job.held_for == "cache":  # it has had its wait, in an arm that is gone
+            return True
         if working_set.admits(job, request, self.ranks_of(arm), self._forecast.latency, now_s):
             return True
         self.remove(job, served=False)
@@ -175,6 +177,7 @@ class Admission(Collection[Job]):
             if (settings := arm.policy.working_set) is not None:
                 self.working_sets[name] = earlier.pop(name) if name in earlier else WorkingSet(self._fleet, 0.0)
                 self.working_sets[name].max_wait_s = settings.max_wait
+                self.working_sets[name].rank_count = max(int(self.ranks_of(name).sum()), 1)
         for working_set in earlier.values():
             for job in list(working_set.waiting):
                 working_set.let_in(job, self._fleet.clock())

@@ -7,8 +7,6 @@ size is needed: the budget falls while seated sessions lose more of their prefix
 from collections import OrderedDict
 from math import inf
 
-import numpy as np
-
 from adp_policies import BoolArray, Request
 from adp_policies.kernels import usual_reply_s
 from adp_policies.latency import LatencyModel
@@ -33,6 +31,7 @@ _LEAST_SILENCE_S = 1.0
 class WorkingSet:
     def __init__(self, fleet: Fleet, max_wait_s: float) -> None:
         self.max_wait_s = max_wait_s
+        self.rank_count = 1
         self.waiting = Waiting()
         """The turns of sessions that have no seat."""
         self.budget_tokens = inf
@@ -42,10 +41,13 @@ class WorkingSet:
         self._session_of: dict[Job, Session] = {}
         self._since_s: dict[Job, float] = {}
         """Of those that wait."""
+        self._turns_of: dict[Session, dict[Job, None]] = {}
+        """Those that wait, by session."""
+        self._followers: dict[Job, None] = {}
+        """Those that still wait, though another request has got their session a seat."""
         self._seats: dict[Session, int] = {}
         self._silent: OrderedDict[Session, float] = OrderedDict()
         """The seated sessions with no request under way, each with the time of its last reply."""
-        self._ranks = 1
         self._evictions_in_a_row = 0
         self._tokens, self._reply_s, self._pause_s, self._miss_s, self._lost = (Mean(_MEAN_OVER) for _ in range(5))
         self._excess = 0.0
@@ -73,7 +75,6 @@ class WorkingSet:
         session.running += 1
         self._session_of[job] = session
         self._silent.pop(session, None)
-        self._ranks = max(int(np.count_nonzero(ranks)), 1)
         self._tokens.add(prompt.length)
         cached, is_seated = int(request.expected_tokens.max(where=ranks, initial=0)), session in self._seats
         cached = round(cached * (1 - session.unforeseen_loss))
@@ -94,6 +95,7 @@ class WorkingSet:
             return True
         self.waiting.add(job)
         self._since_s[job] = now_s
+        self._turns_of.setdefault(session, {})[job] = None
         return False
 
     def due(self, now_s: float) -> list[Job]:
@@ -101,8 +103,8 @@ class WorkingSet:
         self._free_silent_seats(now_s)
         jobs = []
         while self.waiting:
-            job = next(iter(self.waiting))
-            if self._since_s[job] + self.max_wait_s > now_s:
+            job = next(iter(self._followers or self.waiting))
+            if job not in self._followers and self._since_s[job] + self.max_wait_s > now_s:
                 job = next(self.waiting.in_turn(now_s))
                 if not self._has_room(self._session_of[job]):
                     break
@@ -111,14 +113,14 @@ class WorkingSet:
         return jobs
 
     def let_in(self, job: Job, now_s: float) -> None:
-        job.unseated_s = now_s - self._since_s.pop(job)
-        self.waiting.remove(job, served=True)
+        job.unseated_s = now_s - self._since_s[job]
+        self._end_wait(job, served=True)
         self._seat(self._session_of[job])
 
     def release(self, job: Job, usage: Usage | None, now_s: float) -> None:
+        if job in self.waiting:
+            self._end_wait(job, served=False)
         session = self._session_of.pop(job)
-        self.waiting.remove(job, served=False)
-        self._since_s.pop(job, None)
         session.running -= 1
         session.replied_s = now_s
         if job.lease is not None:
@@ -144,11 +146,23 @@ class WorkingSet:
         return lost if had_lost or is_known_short else 0.0
 
     def _has_room(self, session: Session) -> bool:
-        return self.seated_tokens + session.tokens <= self.budget_tokens or self._running < self._ranks
+        return self.seated_tokens + session.tokens <= self.budget_tokens or self._running < self.rank_count
 
     def _seat(self, session: Session) -> None:
         self.seated_tokens += session.tokens - self._seats.get(session, 0)
         self._seats[session] = session.tokens
+        self._followers |= self._turns_of.pop(session, {})
+
+    def _end_wait(self, job: Job, *, served: bool) -> None:
+        self.waiting.remove(job, served=served)
+        del self._since_s[job]
+        if job in self._followers:
+            del self._followers[job]
+            return
+        session = self._session_of[job]
+        del self._turns_of[session][job]
+        if not self._turns_of[session]:
+            del self._turns_of[session]
 
     def _free_silent_seats(self, now_s: float) -> None:
         while self._silent and next(iter(self._silent.values())) + self._silence_s <= now_s:
@@ -173,7 +187,7 @@ class WorkingSet:
         reply_s = self._reply_s.value
         if not reply_s:
             return 1.0
-        pressure = self._running / self._ranks * self._miss_s.value / usual_reply_s(latency.constants)
+        pressure = self._running / self.rank_count * self._miss_s.value / usual_reply_s(latency.constants)
         pressure *= reply_s / (reply_s + self._pause_s.value) * max(1 - self._lost.value, _LEAST_KEPT)
         return max(1 / max(pressure * pressure, 1.0), _LEAST_LOSS)
 
