@@ -18,6 +18,7 @@ from adp_router.sim.simulator.outcomes import Slo
 from adp_router.sim.simulator.run import Simulation
 from adp_router.sim.simulator.workloads import generate
 from tests.dispatch.test_arms import reload
+from tests.dispatch.test_waiting import queue_of
 from tests.dispatch.test_waves import LOCKSTEP, busy
 from tests.support.dispatching import Bench, prompt
 from tests.support.routers import ids, running
@@ -237,6 +238,20 @@ def test_a_session_whose_arm_is_removed_does_not_wait_a_second_time():
     assert job.lease is None
     reload(bench, policy="throughput")._place()
     assert job.lease is not None
+
+
+async def test_a_full_queue_at_max_active_refuses_the_newest_and_not_who_waited_for_a_seat():
+    bench, _ = full({"preset": "throughput", "max_active": 2})
+    queue = queue_of(bench, 1)
+    oldest = asyncio.create_task(queue.lease(bench.job(1000)))
+    await until(lambda: bench.dispatcher.waiting)
+    last_place = bench.send(500, retry="error")
+    newest = asyncio.create_task(queue.lease(bench.job(1000)))
+    assert (await asyncio.wait([oldest, newest], return_when=asyncio.FIRST_COMPLETED))[0] == {newest}
+    assert newest.exception().status == 429
+    bench.dispatcher.release(last_place, None, bench.now_s)
+    await queue._place_waiting()
+    await oldest
 
 
 async def test_a_wait_for_a_seat_outlasts_the_queues_timeout_and_ends_in_no_refusal():

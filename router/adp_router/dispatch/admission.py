@@ -124,10 +124,13 @@ class Admission(Collection[Job]):
             if job in working_set:
                 working_set.release(job, usage, now_s)
 
-    def least_entitled(self) -> Job:
-        """Who leaves a full queue: the session that has waited longest, which is let in, or else a job to refuse."""
-        unseated = (next(iter(one.waiting)) for one in self.working_sets.values() if one.waiting)
-        return next(unseated, None) or max(self._queues.values(), key=len).least_entitled()
+    def longest_unseated(self) -> Job | None:
+        oldest = (next(iter(one.waiting)) for one in self.working_sets.values() if one.waiting)
+        return min(oldest, key=lambda job: job.arrived_s, default=None)
+
+    def least_entitled(self) -> Job | None:
+        """Who is refused when too many wait. It is none of those that wait for a seat."""
+        return max(self._queues.values(), key=len).least_entitled() if self._queue_of else None
 
     def end_due_waits(self, ranks: Ranks | None, now_s: float) -> None:
         """`ranks` are needed only while there are holds."""

@@ -47,8 +47,7 @@ class Queue:
         job.held_for = job.held_for or "room"
         self._futures[job] = future = asyncio.get_running_loop().create_future()
         if len(self._futures) > self._max_waiting:
-            message = "Every rank is full, and so is the router's queue. Try again soon."
-            self._reject(dispatcher.waiting.least_entitled(), RefusedError(429, "queue_full", message))
+            self._shed_one()
         self._woken.set()
         try:
             await future
@@ -129,12 +128,24 @@ class Queue:
             for job in [job for job in self._futures if not self._dispatcher.can_serve(job)]:
                 self._refuse(job, _no_rank(job))
 
+    def _shed_one(self) -> None:
+        """The session that has waited longest goes. If there is none, or it finds no place, a job is refused."""
+        unseated, last = self._dispatcher.waiting.longest_unseated(), self._dispatcher.waiting.least_entitled()
+        if unseated is not None and self._goes_now(unseated):
+            return
+        if (job := last or unseated) is not None:
+            message = "Every rank is full, and so is the router's queue. Try again soon."
+            self._reject(job, RefusedError(429, "queue_full", message))
+
     def _reject(self, job: Job, error: RefusedError) -> None:
-        """A job that only waits for a wave or a seat is never refused for it: it goes at once."""
+        if not self._goes_now(job):
+            self._refuse(job, error)
+
+    def _goes_now(self, job: Job) -> bool:
+        """A job that only waits for a wave or a seat is never refused for it."""
         if self._dispatcher.waiting.end_hold(job, self._clock()):
             self._bind([job])
-        if job.lease is None:
-            self._refuse(job, error)
+        return job.lease is not None
 
     def _refuse(self, job: Job, error: RefusedError) -> None:
         future = self._futures.pop(job, None)
