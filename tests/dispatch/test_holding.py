@@ -23,8 +23,13 @@ def simulation(policy="default", **fleet):
 
 @pytest.mark.parametrize(
     ("fleet", "least", "most"),
-    [({}, 0.0, 0.1), (IN_TURN | {"expert_share": 0.6}, 0.12, 0.45), (IN_TURN, 0.8, 1.0)],
-    ids=["0", "0.27", "1"],
+    [
+        ({}, 0.0, 0.1),
+        ({"admission": {"request": "5ms", "token": "2us"}}, 0.0, 0.3),
+        (IN_TURN | {"expert_share": 0.6}, 0.12, 0.45),
+        (IN_TURN, 0.8, 1.0),
+    ],
+    ids=["0", "0 behind a slow API server", "0.27", "1"],
 )
 def test_the_share_that_does_not_overlap_is_learned(fleet, least, most):
     run, shares = simulation(**fleet), []

@@ -1,9 +1,9 @@
 """Learns how much of a prefill is hidden by another that starts beside it on a lockstep replica.
 
 A sample begins when prefills start together on a replica that had none, and ends at the last of their first tokens. Its
-time is fitted to three parts: a lag, the work of the busiest rank, and the work of the others. The last over the second
-is the share that does not overlap. Prefills that merely cross miss each other's steps even where waves work, so they
-begin no sample.
+time is fitted to four parts: a lag, the work of the busiest rank, that of the others, and the server's intake of the
+prompts. The third over the second is the share that does not overlap. Prefills that merely cross miss each other's
+steps even where waves work, so they begin no sample.
 """
 
 from dataclasses import dataclass, field
@@ -25,6 +25,7 @@ _PAUSE_PREFILLS = 64
 _FIT_EVERY = 16
 _FADES_OVER = 200
 _PRIOR_WAVES = 0.1
+_INTAKE_S, _INTAKE_TOKEN_S = 0.005, 2e-6
 
 
 @dataclass(slots=True)
@@ -33,6 +34,8 @@ class _Wave:
     unstarted: set[Lease] = field(default_factory=set)
     work_s: dict[int, float] = field(default_factory=dict)
     """By rank. It is at the prior's speeds, as learned ones take in the very slowdown that is looked for."""
+    intake_s: float = 0.0
+    """A guess at the time that the server takes to read the prompts. It does so in turn, but stalls nobody."""
     later_s: float = 0.0
     """The work of the prefills that were placed while it ran."""
 
@@ -42,7 +45,7 @@ class Overlap:
         self.serial_share = PRIOR_SERIAL_SHARE
         self._waves: dict[int, _Wave] = {}
         """By group."""
-        self._moments = np.zeros((4, 4))
+        self._moments = np.zeros((5, 5))
         self._samples = self._paused_for = 0
         self._alone = 0.0
         """The weight of the samples with one rank. One that is hardly longer than the jitter has little."""
@@ -68,6 +71,7 @@ class Overlap:
             wave.later_s += work_s
         else:
             wave.unstarted.add(lease)
+            wave.intake_s += _INTAKE_S + _INTAKE_TOKEN_S * job.prompt.length
             wave.work_s[rank] = wave.work_s.get(rank, 0.0) + work_s
 
     def prefilled(self, lease: Lease, group: int, now_s: float) -> None:
@@ -82,13 +86,13 @@ class Overlap:
 
     def _learn(self, wave: _Wave, now_s: float) -> None:
         most_s, all_s, seconds = max(wave.work_s.values()), sum(wave.work_s.values()), now_s - wave.started_s
-        row = np.array((_JITTER_S, most_s, all_s - most_s, seconds)) / (seconds + _JITTER_S)
+        row = np.array((_JITTER_S, most_s, all_s - most_s, wave.intake_s, seconds)) / (seconds + _JITTER_S)
         is_wave = all_s > most_s
         if most_s > _ONE_STEP_S:  # so later prefills may have had a part in its time
             row *= max(1 - wave.later_s / all_s, _LEAST_WEIGHT if is_wave else 0.0)
         self._moments += row[:, None] * row - self._moments / _FADES_OVER
         self._samples += 1
-        self._alone += (not is_wave) * row[3] ** 4 - self._alone / _FADES_OVER
+        self._alone += (not is_wave) * row[-1] ** 4 - self._alone / _FADES_OVER
         if self._alone > 2 * _LEAST_ALONE:
             self._paused_for = 0
         elif self._alone < _LEAST_ALONE and is_wave and self._samples >= self._next_pause:
@@ -98,9 +102,9 @@ class Overlap:
 
     def _fit(self) -> None:
         """Without waves it goes back to the prior, so that they are in time tried again."""
-        moments, prior = self._moments[:3, :3], np.array((0, -PRIOR_SERIAL_SHARE, 1))
+        moments, prior = self._moments[:-1, :-1], np.array((0, -PRIOR_SERIAL_SHARE, 1, 0))
         usual = moments[1, 1] / min(self._samples, _FADES_OVER)
-        ridge = _PRIOR_WAVES * usual * prior[:, None] * prior + np.diag((0.01, 1e-9, 1e-9))
-        _, busiest, others = np.linalg.solve(moments + ridge, self._moments[:3, 3])
+        ridge = _PRIOR_WAVES * usual * prior[:, None] * prior + np.diag((0.01, 1e-9, 1e-9, 0.01))
+        _, busiest, others, _ = np.linalg.solve(moments + ridge, self._moments[:-1, -1])
         if max(busiest, others) > 0:
             self.serial_share = float(max(others, 0) / max(busiest, others))
