@@ -132,7 +132,7 @@ def race(options: argparse.Namespace, folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m scripts.figures.race", description=__doc__.partition("\n")[0])
-    parser.add_argument("--heats", type=int, default=4, help="for each contender; default: %(default)s")
+    parser.add_argument("--heats", type=int, default=8, help="for each contender; default: %(default)s")
     parser.add_argument("--seconds", type=float, default=30, help=f"measured in a heat, after {WARM_UP_S:.0f} more")
     parser.add_argument("--peer-flags", default=PEER_FLAGS, help="for vllm-router; default: %(default)s")
     options = parser.parse_args()
