@@ -36,7 +36,7 @@ def test_the_share_that_does_not_overlap_is_learned(fleet, least, most):
     for time_s in range(40, 160, 10):
         run.run_until(time_s)
         shares.append(run._dispatcher.latency.serial_share)
-    assert least <= np.median(shares) <= most
+    assert least <= np.mean(shares) <= most
 
 
 def test_little_is_held_where_prefills_do_not_overlap():
@@ -54,7 +54,7 @@ def later_turns(**objectives):
 
 def test_holds_stay_within_the_objective_for_the_first_token():
     (free_s, _, _), (ttft_s, _, held_s) = later_turns(), later_turns(ttft="1s")
-    assert np.mean(free_s > 1) > 0.15
+    assert np.mean(free_s > 1) > 0.25
     assert np.mean(ttft_s > 1) < 0.08
     assert 0.1 < held_s.max() < 1
 
