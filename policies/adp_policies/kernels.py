@@ -7,8 +7,8 @@ from adp_policies.arrays import BoolArray, FloatArray, IntArray
 from adp_policies.compiled import kernel
 
 PREFILL_SLOWNESS, DECODE_SLOWNESS, BUSY_UNTIL, QUEUED_S, QUEUED_TOKENS, PREFILLING, DUTY, DUTY_AT, GROUP = range(9)
-LONGEST_S = 9
-ROWS = 10
+LONGEST_S, DECODING, DECODING_SINCE = range(9, 12)
+ROWS = 12
 """Of the table, which has a column for each rank. The queue is this router's own."""
 LAG_S, TOKEN_S, ATTENTION_S, STEP_S, REQUEST_S, CONTEXT_S, STALL, OUTPUT_TOKENS = range(8)
 """The constants of a pool."""
@@ -68,6 +68,14 @@ def _backlog(table: FloatArray, constants: FloatArray, queued_tokens: IntArray, 
     foreign_tokens = max(queued_tokens[rank] - table[QUEUED_TOKENS, rank], 0.0)
     foreign_s = foreign_tokens * constants[TOKEN_S] * table[PREFILL_SLOWNESS, rank]
     return float(max(table[BUSY_UNTIL, rank] - now_s, 0.0) + foreign_s)
+
+
+@kernel(_TABLE, _FLOATS, _INTS, types.float64)
+def backlogs(table: FloatArray, constants: FloatArray, queued_tokens: IntArray, now_s: float) -> FloatArray:
+    seconds = np.empty(len(queued_tokens))
+    for rank in range(len(seconds)):
+        seconds[rank] = _backlog(table, constants, queued_tokens, rank, now_s)
+    return seconds
 
 
 @kernel(_TABLE, _FLOATS, _INTS, _BOOLS, types.float64, types.float64)

@@ -8,13 +8,15 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from adp_policies import kernels
+from adp_policies import kernels, split_kernels
 from adp_policies.arrays import BoolArray, FloatArray, IntArray
-from adp_policies.kernels import GROUP, INDEPENDENT, PREFILLING
+from adp_policies.kernels import DECODING, DECODING_SINCE, GROUP, INDEPENDENT, OUTPUT_TOKENS, PREFILLING
+from adp_policies.legs import Leg
 
 PRIOR = (0.02, 50e-6, 0.8e-9, 0.02, 150e-6, 40e-9, 1.0, 256.0)
 """The constants before any traffic: a large model on a GPU."""
 PRIOR_SERIAL_SHARE = 0.1
+PRIOR_TRANSFER_TOKEN_S = 2e-6
 
 
 class _Load(Protocol):
@@ -28,6 +30,11 @@ class _Load(Protocol):
 
 class _Request(Protocol):
     popularity: float
+    prompt_tokens: int
+    expected_tokens: IntArray
+    work_s: FloatArray
+    leg: Leg
+    max_output_tokens: int | None
 
 
 class _Choice(Protocol):
@@ -64,6 +71,10 @@ class LatencyModel:
         """Of a prefill that starts beside a longer one on a lockstep replica: the part that is not hidden by it."""
         self.pauses_waves = False
         """For a moment, so that prefills can be timed alone."""
+        self.transfer_token_s = PRIOR_TRANSFER_TOKEN_S
+        self.token_s = PRIOR[kernels.STEP_S]
+        """The mean time between the tokens of recent replies."""
+        self.capacity_tokens: FloatArray = np.full(ranks, np.inf)
 
     def set_groups(self, groups: list[int], timed: tuple[int, ...]) -> None:
         """Give each rank the index of the first rank that it steps with. This router times the waves of `timed`."""
@@ -104,18 +115,56 @@ class LatencyModel:
         return Survey(*kernels.survey(self.table, self.constants, active, queued, group, now_s))
 
     def price(self, choice: _Choice) -> FloatArray:
-        ranks = choice.ranks
+        ranks, request = choice.ranks, choice.request
+        if request.leg is not Leg.WHOLE:
+            backlog_s = kernels.backlogs(self.table, self.constants, ranks.queued_prefill_tokens, choice.now_s)
+            if request.leg is Leg.DECODE:
+                return self._price_decode(request, ranks, backlog_s, choice.work_s, choice.now_s)
+            return split_kernels.price_prefill(
+                self.table, backlog_s, choice.work_s, request.popularity, choice.eligible
+            )
         return kernels.price(
             self.table,
             self.constants,
             choice.work_s,
-            choice.request.popularity,
+            request.popularity,
             choice.eligible,
             ranks.active_requests,
             ranks.queued_prefill_tokens,
             ranks.context_tokens,
             ranks.kv_usage,
             choice.now_s,
+        )
+
+    def transfer_s(self, prompt_tokens: int, held_tokens: IntArray) -> FloatArray:
+        return np.maximum(prompt_tokens - held_tokens, 1) * self.transfer_token_s
+
+    def price_ways(
+        self, request: _Request, ranks: _Load, prefills: BoolArray, wholes: BoolArray, now_s: float
+    ) -> tuple[float, FloatArray]:
+        return 0.0, np.where(wholes, 1.0, np.inf)
+
+    def count_decoding(self, rank: int, since_s: float, requests: int) -> None:
+        self.table[DECODING, rank] += requests
+        self.table[DECODING_SINCE, rank] += requests * since_s
+
+    def _price_decode(
+        self, request: _Request, ranks: _Load, backlog_s: FloatArray, transfer_s: FloatArray, now_s: float
+    ) -> FloatArray:
+        table, usual_steps = self.table, self.constants.item(OUTPUT_TOKENS)
+        steps = min(request.max_output_tokens or usual_steps, usual_steps)
+        context = ranks.context_tokens + np.maximum(table[DECODING] * now_s - table[DECODING_SINCE], 0) / self.token_s
+        usage = ranks.kv_usage + (request.prompt_tokens + steps) / self.capacity_tokens
+        return split_kernels.price_decode(
+            table,
+            self.constants,
+            backlog_s,
+            transfer_s,
+            request.prompt_tokens,
+            steps,
+            ranks.active_requests,
+            context,
+            usage,
         )
 
     def start_prefill(self, rank: int, work_s: float, tokens: int, now_s: float) -> float:

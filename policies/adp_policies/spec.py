@@ -55,6 +55,7 @@ class PolicySpec(Settings):
     filters: dict[str, Filter] = Field(default_factory=dict)
     costs: dict[str, Cost] = Field(default_factory=dict)
     picker: dict[str, Picker] = Field({"lowest": Lowest()}, min_length=1, max_length=1)
+    decode: "PolicySpec | None" = None
 
     @model_validator(mode="before")
     @classmethod
@@ -74,7 +75,15 @@ class PolicySpec(Settings):
             and data["picker"].keys() != preset.get("picker", {}).keys()
         ):
             preset.pop("picker", None)
+        if isinstance(data.get("decode"), dict) and "preset" in data["decode"]:
+            preset.pop("decode", None)
         return _overlay(preset, data)
+
+    @field_validator("decode")
+    @classmethod
+    def _take_its_decode(cls, policy: "PolicySpec | None") -> "PolicySpec | None":
+        """`decode: dynamo` names that preset's rule for decode legs."""
+        return policy and (policy.decode or policy)
 
     @field_validator("filters", "costs", "picker", mode="before")
     @classmethod

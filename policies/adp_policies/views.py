@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from adp_policies.arrays import BoolArray, FloatArray, IntArray
+from adp_policies.legs import Leg
 
 if TYPE_CHECKING:  # reading a configuration must not load numba
     from adp_policies.latency import LatencyModel
@@ -51,6 +52,9 @@ class Request:
     """The ranks that this request may use, if not all."""
     reuse: Mapping[str, IntArray] | None = None
     """What each rank has beyond its match, by the probe's names, and the `credited_tokens` that this is worth."""
+    leg: Leg = Leg.WHOLE
+    """For a decode leg, `work_s` is the time to fetch what a rank does not hold."""
+    max_output_tokens: int | None = None
 
 
 @dataclass(slots=True, kw_only=True)

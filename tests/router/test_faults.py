@@ -392,7 +392,7 @@ async def test_a_long_prefill_is_waited_for_and_a_silent_stream_is_not():
     async with RawStub(reply) as engine, running(engine.url, clock=clock) as router:
         async with connect(router.url) as (reader, writer):
             writer.write(post_head(2) + b"{}")
-            await until(lambda: any(one.reply.status for one in router.router.http_worker.relay.exchanges.values()))
+            await until(lambda: any(one.reply.status for one in router.router.http_worker.relay.exchanges))
             pass_time(1)
             await reader.readuntil(b"\r\n\r\n")
             pass_time(1700)
@@ -463,7 +463,7 @@ async def test_a_stream_whose_head_has_gone_out_is_still_moved_from_a_frozen_rep
     async with running(frozen.url, good.url, **settings) as router, connect(router.url) as (reader, writer):
         writer.write(post_head(15, "x-data-parallel-rank: 0") + b'{"stream":true}')
         relay = router.router.http_worker.relay
-        await until(lambda: any(exchange.is_stream for exchange in relay.exchanges.values()))
+        await until(lambda: any(exchange.is_stream for exchange in relay.exchanges))
         for clock.now_s in (1000, 1001):
             relay.sweep(clock())
         await reader.readuntil(b"\r\n\r\n")
@@ -483,7 +483,7 @@ async def test_a_stream_that_has_begun_is_not_cut_when_health_checks_are_slow(en
     slow.reply = streaming(TOKEN_EVENT, then=finish)
     async with running(slow.url, good.url, health={"timeout": "2s", "down_after": 1}, trust_client_pins=True) as router:
         reply = asyncio.create_task(router.complete("x", {"x-data-parallel-rank": "0"}, stream=True))
-        await until(lambda: any(one.is_passing for one in router.router.http_worker.relay.exchanges.values()))
+        await until(lambda: any(one.is_passing for one in router.router.http_worker.relay.exchanges))
         slow.routes["/health"] = never
         await await_states(router, "frozen", None, field="reason")
         await router.router.http_worker.relay.review()
@@ -503,7 +503,7 @@ async def test_an_error_after_a_streams_opening_events_is_retried(engines, route
 
 async def test_an_engine_whose_streams_end_in_errors_is_avoided(engines):
     async def fail_later(request):
-        await until(lambda: any(one.is_passing for one in router.router.http_worker.relay.exchanges.values()))
+        await until(lambda: any(one.is_passing for one in router.router.http_worker.relay.exchanges))
         await request.writer.write(ERROR_EVENT)
 
     bad, good, *_ = engines
@@ -566,7 +566,7 @@ async def test_a_slow_readers_time_is_not_learned_as_decoding(monkeypatch, is_sl
     async with RawStub(reply) as engine, running(engine.url) as router, connect(router.url) as (reader, writer):
         writer.write(post_head(15) + b'{"stream":true}')
         exchanges = router.router.http_worker.relay.exchanges
-        await until(lambda: not is_slow or any(exchange.was_paused for exchange in exchanges.values()))
+        await until(lambda: not is_slow or any(exchange.was_paused for exchange in exchanges))
         await reader.read()
         assert (router.lines[0]["ended_by"], await router.is_healthy()) == ("complete", True)
     assert any(steps) != is_slow

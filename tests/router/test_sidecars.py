@@ -242,7 +242,7 @@ async def test_the_table_of_ranks_is_shown_only_to_a_peer():
             for token in ({}, {"x-adp-peer-token": "wrong"}, {"x-adp-peer-token": "peer"})
         ]
     assert [table["servers"] for table in tables[:2]] == [None, None]
-    assert tables[2]["servers"][0]["ranks"] == [{"id": "a/0", "outage": None}]
+    assert tables[2]["servers"][0]["ranks"] == [{"id": "a/0", "outage": None, "number": 0}]
 
 
 async def test_a_sidecars_hold_is_not_learned_as_prefill(monkeypatch):

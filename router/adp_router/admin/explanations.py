@@ -1,9 +1,12 @@
 """The routes that say where a request went, or would go, and why."""
 
 import time
+from dataclasses import replace
 
 from aiohttp import web
 
+from adp_policies.legs import Leg
+from adp_router.dispatch.pairs import decode_leg
 from adp_router.messages.errors import RefusedError
 from adp_router.messages.placement import PlacementRequest
 from adp_router.messages.record import RequestRecord
@@ -77,6 +80,12 @@ class ExplanationRoutes:
         attempt.shadow = None if pool.shadow is None else pool.shadow.preview(verdict, job.arrived_s)
         if verdict.rank is not None:
             decision.matched_tokens = int(verdict.request.matched_tokens[verdict.rank])
+        attempt.prices, attempt.unpaired = job.prices, job.unpaired
+        if job.leg is Leg.PREFILL:
+            decode = decode_leg(job, streams=wanted.streams)
+            verdict = pool.dispatcher.explain(decode, job.arrived_s)
+            why = reason_for(verdict, decode)
+            decision.attempts = [replace(attempt, verdict=verdict, why=why, shadow=None, prefill=attempt)]
         return decision
 
 

@@ -37,6 +37,7 @@ def describe_rank(pool: Pool, rank: Rank) -> dict[str, Any]:
         "id": rank.id,
         "pool": fleet.name,
         "replica": rank.endpoint.replica,
+        "role": rank.role,
         "lockstep": lockstep.holds,
         "lockstep_source": lockstep.basis,
         "healthy": bool(fleet.available[rank.index]),

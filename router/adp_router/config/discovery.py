@@ -19,6 +19,7 @@ _SOURCE_OF_KEY = {
     "kubeconfig": "pods",
     "replica_label": "pods",
     "index_label": "pods",
+    "role_label": "pods",
     "leader_only": "pods",
     "interval": "dns",
 }
@@ -55,6 +56,7 @@ class DiscoverConfig(Settings):
     kubeconfig: Text | None = None
     replica_label: _Label | None = None
     index_label: _Label | None = None
+    role_label: _Label | None = None
     leader_only: bool = False
     interval: Timeout = 5.0
     max_endpoints: int = Field(256, ge=1, le=4096)

@@ -23,6 +23,7 @@ from adp_router.config.sections import (
 )
 from adp_router.config.tenants import TenantsConfig
 from adp_router.config.tls import EndpointTls, ListenerTls
+from adp_router.config.transfer import PROTOCOLS, Role, TransferConfig, check_transfer
 from adp_router.config.values import (
     Host,
     HostPort,
@@ -66,6 +67,9 @@ class EndpointConfig(Settings):
     replica: Name | None = None
     first_rank: int | None = Field(None, ge=0, le=MAX_RANKS)
     lockstep: bool | None = None
+    role: Role | None = None
+    bootstrap_host: Host | None = None
+    bootstrap_port: int | None = Field(None, ge=1, le=65535)
     blend: bool = False
     api_key: Secret | None = Field(None, repr=False)
     tls: EndpointTls | None = None
@@ -108,6 +112,11 @@ class EndpointConfig(Settings):
         return tls.model_copy(update={"server_name": urlsplit(self.url).hostname})
 
     @property
+    def has_role(self) -> bool:
+        """Whether the file or a label may make it a prefill or a decode endpoint."""
+        return self.role not in (None, "both") or bool(self.discover and self.discover.role_label)
+
+    @property
     def can_be_pinned(self) -> bool:
         return self.engine not in ("trtllm", "llamacpp")
 
@@ -141,6 +150,8 @@ class EndpointConfig(Settings):
                 raise invalid((("cache", key), f"each endpoint's address takes this host's place; write {host} here"))
         if self.discover.replica_label and self.replica:
             raise invalid((("replica",), "discover.replica_label names the replicas; remove one of the two"))
+        if self.bootstrap_host:
+            raise invalid((("bootstrap_host",), "each endpoint that is found has its own address; remove this key"))
         if self.cache.nodes:
             fix = "remove this key, and let discover.leader_only find each replica's own"
             raise invalid((("cache", "nodes"), f"the endpoints that are found cannot all have the same nodes; {fix}"))
@@ -201,6 +212,7 @@ class PoolConfig(Settings):
     arms: tuple[ArmConfig, ...] = Field((), max_length=MAX_ARMS)
     time_slices: TimeSlicesConfig | None = None
     shadow: PolicySpec | None = None
+    transfer: TransferConfig | None = None
     probe_timeout: Timeout = 0.025
     max_probes: int = Field(32, ge=7)
     request_usage: bool = False
@@ -223,15 +235,25 @@ class PoolConfig(Settings):
         return self.needs_tokens or any(endpoint.cache.states is not None for endpoint in self.endpoints)
 
     @property
+    def declares_split(self) -> bool:
+        return self.transfer is not None or any(endpoint.has_role for endpoint in self.endpoints)
+
+    @property
     def dialect(self) -> Dialect:
-        """Whose way of reading a request the pool follows. A sidecar does not say, so vLLM's stands in."""
+        """Whose way of reading a request the pool follows. A sidecar does not say, so the protocol's stands in."""
         engines = (endpoint.engine for endpoint in self.endpoints if endpoint.engine != "adp-router")
-        return self.dialect_name or next(engines, "vllm")
+        protocol = PROTOCOLS[(self.transfer and self.transfer.protocol) or "nixl"]
+        return self.dialect_name or next(engines, protocol.engine)
 
     @field_validator("model")
     @classmethod
     def _take_star_for_any(cls, model: str | None) -> str | None:
         return None if model == "*" else model
+
+    @field_validator("transfer", mode="before")
+    @classmethod
+    def _take_empty_as_meant(cls, section: Any) -> Any:
+        return {} if section is None else section
 
     _check_policies = field_validator("policy", "shadow", mode="before")(refuse_empty_policy)
 
@@ -242,6 +264,9 @@ class PoolConfig(Settings):
         if self.chat_template and not self.tokenizer:
             raise invalid((("chat_template",), "a template needs a tokenizer; add the pool's tokenizer"))
         check_arms(self.arms, self.time_slices, self.endpoints)
+        if self.declares_split:
+            members = [(("endpoints", at, "role"), one.engine) for at, one in enumerate(self.endpoints) if one.has_role]
+            check_transfer(self.transfer or TransferConfig(), self.dialect, members)
         return self
 
 

@@ -9,6 +9,7 @@ from adp_policies.waves import Hold, due_wave
 from adp_router.config.arms import CONTROL
 from adp_router.dispatch.forecast import Forecast
 from adp_router.dispatch.jobs import Job
+from adp_router.dispatch.pairs import Pairs
 from adp_router.dispatch.waiting import Waiting
 from adp_router.dispatch.working_set import WorkingSet
 from adp_router.fleet.fleet import Fleet
@@ -18,7 +19,7 @@ _TICK_S = 0.001
 
 
 class Admission(Collection[Job]):
-    def __init__(self, fleet: Fleet, forecast: Forecast) -> None:
+    def __init__(self, fleet: Fleet, forecast: Forecast, pairs: Pairs) -> None:
         self.holds: dict[Job, Hold] = {}
         self.working_sets: dict[str, WorkingSet] = {}
         """Of the arms whose policies admit sessions."""
@@ -26,6 +27,7 @@ class Admission(Collection[Job]):
         """When the passing of time may next let a job go."""
         self._fleet = fleet
         self._forecast = forecast
+        self._pairs = pairs
         self._queues: dict[str, Waiting] = {CONTROL: Waiting()}
         """All but those that wait for a seat, by arm. Arms that take turns on the same ranks share the control's."""
         self._queue_of: dict[Job, Waiting] = {}
@@ -93,7 +95,7 @@ class Admission(Collection[Job]):
         # A front's choice and a turn that follows a stored response are strict.
         if working_set is None or job in working_set or job.strict or job.retry or not job.generates:
             return True
-        if job.held_for == "cache":  # it has had its wait, in an arm that is gone
+        if job.held_for == "cache" or job.follows_prefill:  # it has had its wait, perhaps in an arm that is gone
             return True
         if working_set.admits(job, request, self.ranks_of(arm), self._forecast.latency, now_s):
             return True
@@ -116,6 +118,11 @@ class Admission(Collection[Job]):
             queue.remove(job, served=served)
         self.holds.pop(job, None)
         self._unqueued.pop(job, None)
+
+    def hand_over(self, prefill: Job, decode: Job) -> None:
+        for working_set in self.working_sets.values():
+            if prefill in working_set:
+                working_set.hand_over(prefill, decode)
 
     def release(self, job: Job, usage: Usage | None, now_s: float) -> None:
         """The job has ended, whether or not it ever left."""
@@ -160,13 +167,14 @@ class Admission(Collection[Job]):
 
     def room(self, arm: str, now_s: float) -> int | None:
         """How many jobs the arm's ranks can take without overload. None if nothing limits it."""
-        limit_s = self._fleet.arms[arm].policy.max_backlog
-        if limit_s is None or not self._forecast.has_seen_overload:
-            return None
-        room, wait_s = self._forecast.room(self.ranks_of(arm), limit_s, now_s)
-        if not room:
-            self.due_s = min(self.due_s, now_s + wait_s + _TICK_S)
-        return room
+        policy, split = self._fleet.arms[arm].policy, self._fleet.split
+        if split is None:
+            return self._room_on(arm, None, now_s)
+        decodes = self._side_of(arm, split.decodes)
+        room = self._pairs.room(decodes, (policy.decode or policy).max_active, now_s)
+        if room and (of_prefills := self._room_on(arm, split.prefills, now_s)) is not None:
+            room = min(room, of_prefills)
+        return None if room == inf else int(room)
 
     def follow_arms(self) -> None:
         arms = self._fleet.arms
@@ -185,6 +193,23 @@ class Admission(Collection[Job]):
             for job in list(working_set.waiting):
                 working_set.let_in(job, self._fleet.clock())
                 self._unqueue(job)
+
+    def _room_on(self, arm: str, side: BoolArray | None, now_s: float) -> int | None:
+        limit_s = self._fleet.arms[arm].policy.max_backlog
+        if limit_s is None or not self._forecast.has_seen_overload:
+            return None
+        ranks = self.ranks_of(arm) if side is None else self._side_of(arm, side)
+        room, wait_s = self._forecast.room(ranks, limit_s, now_s)
+        if not room:
+            self.due_s = min(self.due_s, now_s + wait_s + _TICK_S)
+        return room
+
+    def _side_of(self, arm: str, side: BoolArray) -> BoolArray:
+        """Where none of them is up, the others stand in."""
+        own, up = self.ranks_of(arm), side & self._fleet.available
+        if (own & side).any():
+            return own & side
+        return up if up.any() else own
 
     def _queue_name(self, arm: str) -> str:
         return CONTROL if self._fleet.arms[arm].ranks is None else arm

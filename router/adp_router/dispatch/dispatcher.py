@@ -1,6 +1,6 @@
 """Waiting, placing and leases for one pool. The live router and the simulator both drive this class."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import compress, count, islice
 from math import inf
@@ -10,6 +10,7 @@ import numpy as np
 
 from adp_policies import BoolArray, FloatArray, IntArray, Ranks, Request
 from adp_policies.latency import LatencyModel
+from adp_policies.legs import Leg
 from adp_policies.spec import PolicySpec
 from adp_policies.verdicts import Verdict
 from adp_router.config.arms import CONTROL
@@ -18,6 +19,7 @@ from adp_router.dispatch.credit import credit
 from adp_router.dispatch.forecast import Forecast
 from adp_router.dispatch.jobs import Job
 from adp_router.dispatch.leases import Leases
+from adp_router.dispatch.pairs import Pairs, Way
 from adp_router.dispatch.placers import Onlooker, Placer
 from adp_router.dispatch.popularity import Popularity
 from adp_router.dispatch.trail import Trail
@@ -27,6 +29,7 @@ from adp_router.fleet.fleet import Fleet
 from adp_router.fleet.matching import Match, ProbeReport, match
 from adp_router.fleet.ranks import GONE, REQUESTS, Rank
 from adp_router.fleet.reusing import BRANCH
+from adp_router.fleet.roles import Split
 from adp_router.fleet.shortlist import Shortlist
 from adp_router.messages.results import Usage
 
@@ -39,7 +42,8 @@ class Dispatcher:
     def __init__(self, fleet: Fleet, rng: Random) -> None:
         self.fleet = fleet
         self._forecast = Forecast(fleet)
-        self.waiting = Admission(fleet, self._forecast)
+        self._pairs = Pairs(fleet, self._forecast)
+        self.waiting = Admission(fleet, self._forecast, self._pairs)
         self._leases = Leases(fleet, self._forecast)
         self._popularity = Popularity()
         self._trail = Trail()
@@ -72,6 +76,8 @@ class Dispatcher:
 
     def max_hold_s(self, job: Job, work_s: float) -> float:
         """How long after its arrival a job with this much prefill may be held for a wave, here or by a sidecar."""
+        if job.leg is not Leg.WHOLE or job.unpaired == "cheaper":
+            return 0.0
         placer = self._placer_of(job)
         limit_s = placer.spec.max_hold
         if placer.patience is not None:
@@ -98,8 +104,10 @@ class Dispatcher:
 
     def can_serve(self, job: Job) -> bool:
         """Whether some rank that the job may use is up."""
-        if job.pin is not None and job.strict:
-            return job.pin.index != GONE and bool(self.fleet.available[job.pin.index])
+        if job.pin is not None and job.strict and (job.pin.index == GONE or not self.fleet.available[job.pin.index]):
+            return False
+        if self.fleet.split is not None:
+            return self._way(self.fleet.split, job) is not None
         allowed = self._allowed(job)
         return self.fleet.is_ready if allowed is None else bool((allowed & self.fleet.available).any())
 
@@ -107,8 +115,9 @@ class Dispatcher:
         """Choose the ranks to probe for the job, and give them unless they are all."""
         fleet, job.shortlist = self.fleet, None
         if len(fleet.endpoints) > fleet.config.max_probes:
-            allowed = self._preferred(job)
-            job.shortlist = self._shortlist.choose(job.prompt, fleet.available & (True if allowed is None else allowed))
+            sides = [fleet.available] if fleet.split is None else [fleet.split.prefills, ~fleet.split.prefills]
+            chosen = [self._shortlist.choose(job.prompt, self._preferred_on(job, side)) for side in sides]
+            job.shortlist = np.logical_or.reduce(chosen)
         return job.shortlist
 
     def admit(self, now_s: float) -> list[Job]:
@@ -131,7 +140,23 @@ class Dispatcher:
         request = self._assess(job, self._match(job, report), is_first=False)
         placer = self._placer_of(job)
         view = partial(self._ranks, report and report.unanswered, placer.spec.max_active)
+        if self.fleet.split is not None:
+            self._choose_leg(self.fleet.split, job, request, view(), now_s)
+            placer = placer if job.leg is Leg.PREFILL else placer.decode
         return placer.preview(request, view, now_s, self._rng)
+
+    def place_decode(self, prefill: Job, decode: Job, now_s: float) -> bool:
+        """A decode leg takes the room that was kept for it, and never waits. False if no rank is left for it."""
+        self._pairs.redeem(prefill)
+        if not self.can_serve(decode):
+            return False
+        decode.number = next(self._numbers)
+        self._bind(self._placer_of(decode), [decode], now_s)
+        assert decode.lease is not None
+        assert prefill.lease is not None
+        decode.lease.awaits_prefill = prefill.lease.prefilling
+        self.waiting.hand_over(prefill, decode)
+        return True
 
     def report_for(self, job: Job) -> ProbeReport | None:
         """What the probes said, unless ranks have come or gone since."""
@@ -146,13 +171,29 @@ class Dispatcher:
         """The rank has prefilled the prompt."""
         self._leases.first_token(job, now_s)
 
+    def prefilled(self, prefill: Job, decode: Job | None, now_s: float) -> None:
+        """A prefill leg has answered. The time of a decode leg that was sent with it counts from here."""
+        self._leases.first_token(prefill, now_s)
+        if decode is not None and decode.lease is not None and decode.lease.awaits_prefill:
+            decode.lease.awaits_prefill, decode.lease.placed_s = False, now_s
+
     def release(self, job: Job, usage: Usage | None, now_s: float) -> None:
         """End the job, whether it waits or holds a lease. `usage` is None unless the rank served it."""
+        if job.leg is not Leg.WHOLE:
+            self._pairs.redeem(job)
+            if usage is not None and job.leg is Leg.PREFILL:
+                self._leases.first_token(job, now_s)
+            elif usage is not None:
+                usage = usage._replace(cached_tokens=None)  # it is the prefill rank's
         self.waiting.release(job, usage, now_s)
         if (lease := job.lease) is not None:
             self._leases.close(job, usage, now_s)
             self._forecast.publish_verdict(lease.rank)
-            if usage is not None and (patience := self._placer_of(job).patience) is not None:
+            if (
+                usage is not None
+                and job.leg is not Leg.PREFILL
+                and (patience := self._placer_of(job).patience) is not None
+            ):
                 patience.served(job, lease, usage.output_tokens or usage.events, now_s)
 
     def load_apart_from(self, front: str | None) -> IntArray:
@@ -212,8 +253,28 @@ class Dispatcher:
         if not jobs:
             return []
         view = partial(self._ranks, unanswered, placer.spec.max_active)
+        if self.fleet.split is None:
+            return self._place(placer, jobs, matches, requests, view, now_s)
+        for job, request in zip(jobs, requests, strict=True):
+            self._choose_leg(self.fleet.split, job, request, view(), now_s)
+        placed, are_prefills = [], [job.leg is Leg.PREFILL for job in jobs]
+        for of_side, chosen in ((placer, are_prefills), (placer.decode, [not one for one in are_prefills])):
+            if any(chosen):
+                batch = [*compress(jobs, chosen)], [*compress(matches, chosen)], [*compress(requests, chosen)]
+                placed += self._place(of_side, *batch, view, now_s)
+        return placed
+
+    def _place(
+        self,
+        placer: Placer,
+        jobs: list[Job],
+        matches: list[Match],
+        requests: list[Request],
+        view: Callable[[], Ranks],
+        now_s: float,
+    ) -> list[Job]:
         verdicts = placer.place(jobs, requests, view, now_s, self._rng)
-        if self._onlooker is not None:
+        if self._onlooker is not None and not jobs[0].follows_prefill:
             self._onlooker.see(jobs, verdicts, view(), now_s)
         outcomes = list(zip(jobs, matches, verdicts, strict=True))
         if len(jobs) > 1:
@@ -229,14 +290,36 @@ class Dispatcher:
             return
         else:
             self.waiting.remove(job, served=True)
+            job.streams |= job.leg is Leg.PREFILL  # its reply is its first token
             lease = self._leases.open(job, found, verdict, now_s)
-            if job.conversation is not None:
+            if job.conversation is not None and not job.follows_prefill:
                 self._trail.note(job, lease.rank)
+            if job.may_pair and job.leg is Leg.PREFILL:
+                self._pairs.promise(job)
             if job.held_for is not None:
                 verdict.held_for, verdict.held_s = job.held_for, now_s - job.arrived_s
             if job.report is not None:
                 self._unanswered.placed(verdict.rank, job.report.unanswered, self.fleet.available)
         self.waiting.due_s = now_s  # this may give others cover, or leave room for them
+
+    def _way(self, split: Split, job: Job) -> Way | None:
+        allowed, fleet = self._allowed(job), self.fleet
+        usable = fleet.available if allowed is None else allowed & fleet.available
+        return self._pairs.way(split, job, usable, fleet.arms[self.waiting.arm_of(job)].ranks)
+
+    def _choose_leg(self, split: Split, job: Job, request: Request, ranks: Ranks, now_s: float) -> None:
+        way = self._way(split, job) or Way(job.leg, np.zeros_like(split.both), job.unpaired)
+        policy = self.policy_of(job)
+        cap = (policy.decode or policy).max_active
+        is_open = True if cap is None else ranks.active_requests < cap
+        if way.leg is Leg.PREFILL and job.may_pair and job.pin is None and split.config.conditional:
+            prefills, wholes = (self._preferred_on(job, side) for side in (way.ranks, split.wholes & is_open))
+            if (cheaper := self._pairs.cheaper_alone(job, request, ranks, prefills, wholes, now_s)) is not None:
+                way = Way(Leg.WHOLE, cheaper, "cheaper")
+        job.leg, job.unpaired, request.leg = way.leg, way.unpaired, way.leg
+        is_capped = way.leg is not Leg.PREFILL and (way.ranks & is_open).any()
+        request.allowed = self._preferred_on(job, way.ranks & is_open if is_capped else way.ranks)
+        request.wave_limit_s = self._wave_limit_s(job, request.work_s)
 
     def _match(self, job: Job, report: ProbeReport | None) -> Match:
         found = match(self.fleet, job.prompt, report, job.trust)
@@ -249,7 +332,7 @@ class Dispatcher:
         if (report := self.report_for(job)) is not None and report.unanswered is not None:
             scored = self._unanswered.scored(scored, report.unanswered)
         request = self._request(job, found.matched, scored)
-        if found.reuse is not None:
+        if found.reuse is not None and job.leg is not Leg.DECODE:
             credit(request, found.reuse, fleet, self.latency)
             if found.reuse[BRANCH].any():
                 self._popularity.is_hybrid = True
@@ -275,7 +358,8 @@ class Dispatcher:
 
     def _request(self, job: Job, matched: IntArray, expected: IntArray | None = None) -> Request:
         expected = matched if expected is None else expected
-        work_s = self._forecast.latency.work_s(job.prompt.length, expected)
+        latency = self._forecast.latency
+        work_s = (latency.transfer_s if job.leg is Leg.DECODE else latency.work_s)(job.prompt.length, expected)
         return Request(
             id=job.number,
             prompt_tokens=job.prompt.length,
@@ -289,6 +373,8 @@ class Dispatcher:
             strict=job.strict,
             conversation=job.conversation,
             allowed=self._preferred(job),
+            leg=job.leg,
+            max_output_tokens=job.max_output_tokens,
         )
 
     def _wave_limit_s(self, job: Job, work_s: FloatArray) -> float:
@@ -299,15 +385,28 @@ class Dispatcher:
         return limit_s - min(self.fleet.config.probe_timeout, limit_s / 10)
 
     def _allowed(self, job: Job) -> BoolArray | None:
-        if job.pin is not None and job.strict:
-            return np.equal(np.arange(len(self.fleet.ranks)), job.pin.index)
-        if job.ranks is None:
-            return None
-        return np.array([rank in job.ranks for rank in self.fleet.ranks])
+        fleet = self.fleet
+        allowed = None if job.ranks is None else np.array([rank in job.ranks for rank in fleet.ranks], np.bool_)
+        if job.pin is None or not job.strict:
+            return allowed
+        pinned: BoolArray = np.equal(np.arange(len(fleet.ranks)), job.pin.index)
+        if fleet.split is None or not job.may_pair:
+            return pinned
+        other_side = fleet.split.decodes if (pinned & fleet.split.prefills).any() else fleet.split.prefills
+        return pinned | (other_side if allowed is None else other_side & allowed)
 
     def _preferred(self, job: Job) -> BoolArray | None:
+        return self._narrowed(job, self._allowed(job))
+
+    def _preferred_on(self, job: Job, side: BoolArray) -> BoolArray:
+        allowed = self._allowed(job)
+        ranks = self._narrowed(job, side & self.fleet.available & (True if allowed is None else allowed))
+        assert ranks is not None
+        return ranks
+
+    def _narrowed(self, job: Job, allowed: BoolArray | None) -> BoolArray | None:
         """Of the allowed ranks, those that are trusted, were probed and are not in slow start, while one is left."""
-        allowed, fleet = self._allowed(job), self.fleet
+        fleet = self.fleet
         wishes = [] if job.shortlist is None or self.report_for(job) is None else [job.shortlist]
         if (of_arm := fleet.arms[self.waiting.arm_of(job)].ranks) is not None:
             wishes = [of_arm, *wishes]
@@ -365,4 +464,5 @@ class Dispatcher:
 
     def _track_sharing(self) -> None:
         specs = [placer.spec for placer in self._placers.values()] + ([self._onlooker.spec] if self._onlooker else [])
+        specs += [spec.decode for spec in specs if spec.decode is not None]
         self._leases.track_sharing(wanted=any("resident_tokens" in spec.costs for spec in specs))

@@ -15,7 +15,8 @@ from adp_policies.kernels import (
     STEP_S,
     TOKEN_S,
 )
-from adp_policies.latency import PRIOR, LatencyModel
+from adp_policies.latency import PRIOR, PRIOR_TRANSFER_TOKEN_S, LatencyModel
+from adp_policies.legs import Leg
 from adp_router.config.arms import CONTROL
 from adp_router.dispatch import speeds
 from adp_router.dispatch.jobs import Job, Lease
@@ -31,6 +32,7 @@ from adp_router.messages.results import Usage
 _MEAN_OVER = 128
 _LONGEST_GAP_S = 5.0
 _TELLING_WAIT_S = 0.25
+_USUAL_TRANSFER_TOKENS = 4096
 
 
 class _Stalls:
@@ -65,6 +67,9 @@ class Forecast:
         self._gap_s, self._work_s = Mean(_MEAN_OVER), Mean(_MEAN_OVER)
         self._steps = Mean(_MEAN_OVER, PRIOR[OUTPUT_TOKENS], weight=1)
         self._waited_share = Mean(_MEAN_OVER, weight=8)
+        self._token_s = Mean(_MEAN_OVER, PRIOR[STEP_S], weight=1)
+        self._transfer_tokens = Mean(_MEAN_OVER, _USUAL_TRANSFER_TOKENS, weight=1)
+        self._transfer_s = Mean(_MEAN_OVER, _USUAL_TRANSFER_TOKENS * PRIOR_TRANSFER_TOKEN_S, weight=1)
 
     @property
     def has_seen_backlogs(self) -> bool:
@@ -92,7 +97,8 @@ class Forecast:
         self.latency = latency = LatencyModel(len(ranks))
         latency.constants = earlier.constants
         latency.arrivals_per_s, latency.usual_work_s = earlier.arrivals_per_s, earlier.usual_work_s
-        latency.serial_share = earlier.serial_share
+        latency.serial_share, latency.token_s = earlier.serial_share, earlier.token_s
+        latency.transfer_token_s = earlier.transfer_token_s
         errors, present = np.zeros((2, len(ranks))), set(ranks)
         for was, rank in enumerate(self._ranks):
             if rank in present:
@@ -107,6 +113,7 @@ class Forecast:
             if lockstep[rank.endpoint.replica].holds:
                 first.setdefault(rank.endpoint.replica, rank.index)
         self._watch_open_replicas()
+        self.latency.capacity_tokens = np.array([rank.capacity_tokens or inf for rank in ranks], np.float64)
         groups = [first.get(rank.endpoint.replica, INDEPENDENT) for rank in ranks]
         timed = (group for group in first.values() if not ranks[group].endpoint.is_sidecar)
         if groups != self.latency.groups:
@@ -135,35 +142,42 @@ class Forecast:
         lease.ahead_s = until_s - lease.work_s - now_s
         lease.place = fleet.own.item(index, REQUESTS) + fleet.foreign.item(index, REQUESTS) + 1
         lease.stalls_s = stalls.read(now_s)
-        if (group := self.latency.groups[index]) in self.latency.timed_groups:
+        if job.leg is not Leg.DECODE and (group := self.latency.groups[index]) in self.latency.timed_groups:
             self._overlap.placed(job, lease, group, is_idle=lease.runs_alone and job.streams)
-        lease.runs_alone &= self.slots.placed(lease, streams=job.streams)
+        if job.leg is not Leg.PREFILL:  # which takes no slot
+            lease.runs_alone &= self.slots.placed(lease, streams=job.streams)
         stalls.extend(until_s, now_s)
-        if (watch := self._watches.get(lease.rank)) is not None:
+        if job.leg is Leg.WHOLE and (watch := self._watches.get(lease.rank)) is not None:
             watch.placed(lease, None if job.streams else until_s)
         return until_s
 
     def end_prefill(self, job: Job, lease: Lease, now_s: float) -> None:
         index, stalls_s = lease.rank.index, self._stalls[lease.rank.index].read(now_s)
         self.latency.end_prefill(index, lease.work_s, lease.uncached_tokens, now_s)
-        if lease.saw_first_token:
-            self._watch_slots(job, lease, stalls_s - lease.stalls_s, now_s)
-        elif job.streams:
-            self.slots.stream_left(lease)
+        if job.leg is not Leg.PREFILL:
+            self.latency.count_decoding(index, now_s, 1)
+            if lease.awaits_prefill:
+                lease.awaits_prefill, lease.placed_s = False, now_s
+            if lease.saw_first_token:
+                self._watch_slots(job, lease, stalls_s - lease.stalls_s, now_s)
+            elif job.streams:
+                self.slots.stream_left(lease)
         if (group := self.latency.groups[index]) in self.latency.timed_groups:
             self._overlap.prefilled(lease, group, now_s)
             self.latency.serial_share = self._overlap.serial_share
             self.latency.pauses_waves = self._overlap.pauses_waves
         lease.prefilled_s, lease.stalls_s = now_s, stalls_s
-        if lease.saw_first_token and (watch := self._watches.get(lease.rank)) is not None:
+        if job.leg is Leg.WHOLE and lease.saw_first_token and (watch := self._watches.get(lease.rank)) is not None:
             watch.prefilled(lease, now_s)
 
     def end_request(self, job: Job, lease: Lease, usage: Usage | None, now_s: float) -> None:
         """Call this before the lease is released. `usage` is None unless the request was served to its end."""
-        self.slots.ended(lease, now_s)
+        if job.leg is not Leg.PREFILL:
+            self.slots.ended(lease, now_s)
+            self.latency.count_decoding(lease.rank.index, lease.prefilled_s, -1)
         if not job.is_pinned:
             usage = None
-        if (watch := self._watches.get(lease.rank)) is not None:
+        if job.leg is Leg.WHOLE and (watch := self._watches.get(lease.rank)) is not None:
             is_telling = usage is not None and not lease.was_paused and lease.saw_first_token == job.streams
             watch.ended(lease, self._weighed_steps(lease, usage) if usage and is_telling else 0.0, now_s)
         if usage is not None:
@@ -180,9 +194,11 @@ class Forecast:
     def _watch_slots(self, job: Job, lease: Lease, stalled_s: float, now_s: float) -> None:
         index, fleet, constants = lease.rank.index, self._fleet, self.latency.constants
         alone_s = lease.work_s + constants.item(LAG_S) + constants.item(STEP_S)
+        if job.leg is Leg.DECODE:
+            alone_s += lease.uncached_tokens * self.latency.transfer_token_s + self.latency.token_s
         if self.latency.groups[index] == INDEPENDENT:
             stalled_s = 0.0
-        elif lease.rank.endpoint.is_sidecar:  # which may have held it for a wave
+        elif job.leg is Leg.WHOLE and lease.rank.endpoint.is_sidecar:  # which may have held it for a wave
             alone_s += fleet.arms.get(job.arm, fleet.arms[CONTROL]).policy.max_hold
         self.slots.stream_started(lease, alone_s, stalled_s, now_s)
 
@@ -206,13 +222,17 @@ class Forecast:
     def _learn(self, job: Job, lease: Lease, usage: Usage, now_s: float) -> None:
         index, constants, length = lease.rank.index, self.latency.constants, job.prompt.length
         output_tokens = usage.events if usage.output_tokens is None else usage.output_tokens
-        if output_tokens is None:
+        if job.leg is Leg.PREFILL:
+            steps = 0.0
+        elif output_tokens is None:
             steps = constants.item(OUTPUT_TOKENS)  # the product with the time of a step still comes out right
         else:
             steps = max(output_tokens - 1.0, 0.0)
             constants[OUTPUT_TOKENS] = self._steps.add(max(steps, 1))
         uncached = float(lease.uncached_tokens)
-        if usage.cached_tokens is not None and usage.prompt_tokens:
+        if job.leg is Leg.DECODE:
+            uncached = 1.0
+        elif usage.cached_tokens is not None and usage.prompt_tokens:
             if lease.may_load and usage.cached_tokens > lease.expected_tokens:
                 lease.runs_alone = False  # its time went partly into loading, and so tells no speed
             uncached = max(length * (1 - usage.cached_tokens / usage.prompt_tokens), 1.0)
@@ -231,10 +251,21 @@ class Forecast:
             if lease.runs_alone and not lease.was_paused:
                 self._sample(index, prefill + decode, now_s - lease.placed_s)
             return
-        if lease.runs_alone:
+        if job.leg is Leg.DECODE:
+            self._note_transfer(lease)
+        elif lease.runs_alone:
             self._sample(index, (*prefill, 0.0, 0.0, 0.0, 0.0), lease.prefilled_s - lease.placed_s)
         if steps and not lease.was_paused:
             self._sample(index, (0.0, 0.0, 0.0, *decode), now_s - lease.prefilled_s)
+            self.latency.token_s = self._token_s.add(max((now_s - lease.prefilled_s) / steps, 1e-6))
+
+    def _note_transfer(self, lease: Lease) -> None:
+        """A decode leg also waits for the step that is under way, and for its own first."""
+        latency = self.latency
+        if lease.runs_alone:
+            seconds = lease.prefilled_s - lease.placed_s - latency.constants.item(LAG_S) - 1.5 * latency.token_s
+            mean_s = max(self._transfer_s.add(seconds), 0.0)
+            latency.transfer_token_s = mean_s / self._transfer_tokens.add(lease.uncached_tokens)
 
     def _note_wait(self, lease: Lease, prefilled_s: float) -> None:
         self._waited_share.add(min(max((prefilled_s - lease.placed_s - lease.work_s) / lease.ahead_s, 0.0), 1.0))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from adp_policies import BoolArray
+from adp_policies.legs import Leg
 from adp_policies.verdicts import Verdict
 from adp_router.cache.kernels import Keys
 from adp_router.cache.keys import Prompt
@@ -14,6 +15,9 @@ from adp_router.fleet.matching import ProbeReport, Trust
 from adp_router.fleet.ranks import Rank
 from adp_router.prompts.apis import Api
 from adp_router.reuse.hybrid import Resume
+
+Unpaired = Literal["cheaper", "arm", "unsplittable", "no_prefill", "no_decode", "no_transfer", "transfer_failed"]
+"""Why a request of a split pool runs on one rank."""
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -55,6 +59,8 @@ class Lease:
     """The engine's count of cached tokens may include more than the prefix that the rank held."""
     resume: Resume | None = None
     """Set where the rank's states are predicted."""
+    awaits_prefill: bool = False
+    """It is a decode leg that was sent with its prefill leg, which has not answered yet."""
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -104,6 +110,14 @@ class Job:
     unseated_s: float = 0.0
     """How long its session waited for a seat."""
     lease: Lease | None = None
+    leg: Leg = Leg.WHOLE
+    """Where it may be paired, this is chosen with its rank."""
+    may_pair: bool = False
+    unpaired: Unpaired | None = None
+    prices: tuple[float, float] | None = None
+    """In seconds, of a pair and of the best rank alone, where they were compared."""
+    follows_prefill: bool = False
+    """Another job has been its prefill leg."""
 
     @property
     def generates(self) -> bool:

@@ -7,6 +7,7 @@ from numba import types
 
 from adp_policies import IntArray
 from adp_policies.compiled import kernel
+from adp_policies.legs import Leg
 from adp_policies.verdicts import Verdict
 from adp_router.dispatch.credit import claim, predict_states
 from adp_router.dispatch.forecast import Forecast
@@ -48,7 +49,7 @@ class Leases:
             matched_tokens=matched,
             expected_tokens=expected,
             uncached_tokens=max(prompt.length - expected, 1),
-            work_s=verdict.request.work_s.item(index),
+            work_s=0.0 if job.leg is Leg.DECODE else verdict.request.work_s.item(index),
             unanswered=unanswered is not None and bool(unanswered[index]),
             placed_s=now_s,
             pending_keys=prompt.keys(fleet.match_block_size, fleet.key_model(prompt.scope))[

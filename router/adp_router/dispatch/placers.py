@@ -26,6 +26,8 @@ class Onlooker(Protocol):
 
 class Placer:
     def __init__(self, pool: str, spec: PolicySpec, earlier: "Placer | None") -> None:
+        self._decode: Placer | None = earlier and earlier._decode
+        self._has_own_decode = False
         self.spec = spec
         self.policy = Policy(spec)
         self._pool = pool
@@ -36,6 +38,14 @@ class Placer:
             self.policy.inherit(earlier.policy)
             if earlier.spec.objectives == spec.objectives:
                 self.patience = earlier.patience
+
+    @property
+    def decode(self) -> "Placer":
+        """Chooses among decode ranks. It leaves no job waiting, as room is taken before the prefill."""
+        if self._decode is None or not self._has_own_decode:
+            spec = (self.spec.decode or self.spec).model_copy(update={"max_active": None})
+            self._decode, self._has_own_decode = Placer(self._pool, spec, self._decode), True
+        return self._decode
 
     def place(
         self, jobs: Sequence[Job], requests: Sequence[Request], view: Callable[[], Ranks], now_s: float, rng: Random

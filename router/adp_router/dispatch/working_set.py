@@ -117,6 +117,9 @@ class WorkingSet:
         self._end_wait(job, served=True)
         self._seat(self._session_of[job])
 
+    def hand_over(self, prefill: Job, decode: Job) -> None:
+        self._session_of[decode] = self._session_of.pop(prefill)
+
     def release(self, job: Job, usage: Usage | None, now_s: float) -> None:
         if job in self.waiting:
             self._end_wait(job, served=False)

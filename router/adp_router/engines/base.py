@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from adp_router.config.transfer import ProtocolName, Role
 from adp_router.engines.addresses import EventSource
 from adp_router.engines.client import Client, as_peer
 from adp_router.engines.shapes import shaped
@@ -23,6 +24,9 @@ class Facts(NamedTuple):
     event_sources: Sequence[EventSource] = ()
     """One for each rank."""
     version: str | None = None
+    role: Role | None = None
+    protocol: ProtocolName | None = None
+    bootstrap_port: int | None = None
 
 
 class Load(NamedTuple):

@@ -16,6 +16,7 @@ from adp_router.fleet.health import STALLED, Event, Health, Outage, State
 from adp_router.fleet.lockstep import conclude
 from adp_router.fleet.ranks import GONE, LOAD_NAMES, MIN_MATCH_BLOCK_SIZE, Endpoint, Rank, Server
 from adp_router.fleet.reusing import Reuse
+from adp_router.fleet.roles import Split, lay_out_split
 from adp_router.reuse.stores import Stores
 
 _Value = TypeVar("_Value")
@@ -36,6 +37,7 @@ class Fleet:
         self.stores = Stores()
         """The router puts its own here."""
         self.reuse: Reuse | None = None
+        self.split: Split | None = None
         self.endpoints = [self.new_endpoint(entry) for entry in config.endpoints if entry.discover is None]
         self.watchers: list[Callable[[], None]] = []
         """Called after each refresh."""
@@ -109,6 +111,7 @@ class Fleet:
 
     def refresh(self) -> None:
         self.arms = lay_out_arms(self.config, self.ranks)
+        self.split = lay_out_split(self.config, self.ranks, self.split)
         self.servers = {rank.server: rank.endpoint for rank in self.ranks}
         self.replicas: dict[str, list[Endpoint]] = {}
         for endpoint in self.endpoints:
@@ -147,6 +150,9 @@ class Fleet:
         up = self._mask(lambda rank: rank.health.is_up)
         kept = up & self._mask(lambda rank: rank.health.state is not State.EJECTED)
         self.available: BoolArray = kept if kept.any() else up
+        for side in () if self.split is None else (self.split.prefills, self.split.decodes):
+            if not (kept & side).any():
+                self.available = self.available | (up & side)
         self.is_ready = bool(self.available.any())
         self.restricted = [rank for rank in self.ranks if up[rank.index] and rank.health.state is not State.SERVING]
         """Those that are up, but not in full service."""

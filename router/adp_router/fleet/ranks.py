@@ -7,6 +7,7 @@ from ssl import SSLContext
 from adp_router.cache.mirror import Mirror
 from adp_router.config.releases import omits_zero
 from adp_router.config.schema import EndpointConfig
+from adp_router.config.transfer import ProtocolName, Role
 from adp_router.fleet.health import STALLED, Health, Outage
 from adp_router.fleet.lockstep import Basis
 from adp_router.messages.results import Usage
@@ -29,6 +30,12 @@ class Server:
     """Whether each that it has ever listed is loaded now."""
     counting_routes: set[str] = field(default_factory=set)
     """Those on which it has reported cached tokens."""
+    role: Role | None = None
+    """This and the rest are as the engine or its sidecar tells them."""
+    protocol: ProtocolName | None = None
+    bootstrap_host: str | None = None
+    bootstrap_port: int | None = None
+    rank_count: int | None = None
 
     def completed(self, usage: Usage, route: str) -> Usage:
         """Some engines leave out the count of cached tokens when it is 0."""
@@ -116,6 +123,8 @@ class Rank:
     """When it was last given a request."""
     remote_id: str | None = None
     """Its id in its sidecar's table."""
+    remote_number: int | None = None
+    """The number by which the engine behind that sidecar knows it."""
     report: Outage | None = None
     """What its sidecar or probe says."""
     outage: Outage | None = Outage.STARTING
@@ -124,6 +133,14 @@ class Rank:
     @property
     def is_stalled(self) -> bool:
         return self.outage in STALLED or self.endpoint.outage in STALLED
+
+    @property
+    def role(self) -> Role:
+        return self.endpoint.config.role or self.server.role or "both"
+
+    @property
+    def engine_number(self) -> int:
+        return self.endpoint.first_rank + self.number if self.remote_number is None else self.remote_number
 
     @property
     def source(self) -> str:

@@ -221,7 +221,9 @@ class Monitor:
         self._may_be_new.set()
         endpoint.block_size = facts.block_size or endpoint.block_size
         endpoint.capacity_tokens = facts.capacity_tokens
-        endpoint.server.version = facts.version
+        server = endpoint.server
+        server.version, server.rank_count = facts.version, facts.ranks
+        server.role, server.protocol, server.bootstrap_port = facts.role, facts.protocol, facts.bootstrap_port
         if facts.ranks and endpoint.config.ranks is None:
             self._fleet.resize(endpoint, facts.ranks)
         elif facts.ranks and facts.ranks != endpoint.config.ranks:

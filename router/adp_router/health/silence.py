@@ -93,7 +93,12 @@ class SilenceDetector:
         longest_s: defaultdict[str, float] = defaultdict(float)
         queued_s: defaultdict[Rank, float] = defaultdict(float)
         for job in leased:
-            if (lease := job.lease) is not None and lease.prefilling and lease.rank.index != GONE:
+            if (
+                (lease := job.lease) is not None
+                and lease.prefilling
+                and not lease.awaits_prefill
+                and lease.rank.index != GONE
+            ):
                 replica = lease.rank.endpoint.replica  # in lockstep, one rank's prefill holds up the others
                 longest_s[replica] = max(longest_s[replica], self._extra_prefill_s(job, lease))
                 queued_s[lease.rank] += lease.work_s

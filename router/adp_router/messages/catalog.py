@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from adp_router.config.transfer import ProtocolName
 from adp_router.messages.table import RankTable
 
 
@@ -27,6 +28,8 @@ class Listing(NamedTuple):
     is_frozen: bool
     """Every rank that could have a request has stopped answering."""
     table: RankTable
+    protocol: ProtocolName | None = None
+    """Set if the pool is split."""
 
 
 class Catalog(NamedTuple):

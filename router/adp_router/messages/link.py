@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 from adp_router.config.tenants import Allowance
 from adp_router.messages.catalog import Catalog
-from adp_router.messages.placement import Placement, PlacementRequest
+from adp_router.messages.placement import Placement, PlacementRequest, RankLease
 from adp_router.messages.record import RequestRecord
 from adp_router.messages.results import Outcome
 from adp_router.prompts.apis import Api
@@ -32,6 +32,12 @@ class SchedulerLink(Protocol):
 
     async def place(self, key: int, request: PlacementRequest) -> Placement:
         """Begin an attempt. However this ends, `settle` must follow."""
+
+    def prefilled(self, key: int, outcome: Outcome) -> None:
+        """The prefill leg of a pair has answered, and a decode leg follows or is under way."""
+
+    async def place_decode(self, key: int, *, transfers: bool) -> RankLease | None:
+        """After `prefilled`, where the decode leg has no lease yet. None if no rank is left for it."""
 
     def first_token(self, key: int) -> None: ...
 

@@ -2,8 +2,10 @@
 
 from msgspec import Struct
 
+from adp_policies.legs import Leg
 from adp_router.cache.keys import Prompt
 from adp_router.config.tls import EndpointTls
+from adp_router.config.transfer import ProtocolName
 
 MAX_TURNS = 32
 
@@ -41,6 +43,12 @@ class PlacementRequest(Struct):
     choice: FrontChoice | None = None
     turns: tuple[int, ...] = ()
     """What stands in for `conversation` where arms need one: a hash of the prompt at each of its first turns."""
+    protocol: ProtocolName | None = None
+    """That of the split pool for which its body was prepared."""
+    obstacle: str | None = None
+    """What it has that keeps it from being split."""
+    leg: Leg | None = None
+    """Set if a front has split it, or has chosen not to."""
 
 
 class Address(Struct, frozen=True, cache_hash=True):
@@ -68,10 +76,33 @@ class RankLease(Struct):
     held_s: float
     max_hold_s: float
     """What is left of the policy's `max_hold`."""
+    leg: Leg | None = None
+    """None unless the pool is split."""
+
+
+class Pairing(Struct):
+    """How the decode leg finds what the prefill leg has computed."""
+
+    protocol: ProtocolName
+    host: str
+    """With `port`, of the prefill rank's bootstrap server."""
+    port: int
+    rank: int
+    """The prefill rank, by its engine's numbering."""
+    ranks: int
+    lease_s: float | None = None
+    """For how long after its reply that rank keeps the blocks."""
+    auth_key: str | None = None
 
 
 class Placement(Struct):
-    """Where one attempt goes. The reply comes from the rank of the last lease. No lease means no retry."""
+    """Where one attempt goes. No lease means no retry.
+
+    With `pairing`, the first lease is for the prefill leg. The decode leg has the second, or gets one later.
+    """
 
     leases: list[RankLease]
     fallback: str | None
+    pairing: Pairing | None = None
+    unpaired: str | None = None
+    """Why it runs on one rank of a split pool."""

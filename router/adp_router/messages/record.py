@@ -31,21 +31,28 @@ class RequestRecord(Struct):
     ttft_s: float | None = None
     duration_s: float = 0.0
     arm: str | None = None
+    prefill_rank: str | None = None
+    unpaired: str | None = None
+    prefill_s: float | None = None
+    """From sending the prefill leg to its reply."""
+    handover_s: float | None = None
+    """From that reply to sending the decode leg."""
+    transfer_s: float | None = None
+    """From that reply to a stream's first token."""
 
     def placed(self, placement: Placement, after_s: float) -> None:
-        lease = placement.leases[-1]
-        self.rank, self.matched_tokens = lease.rank_id, lease.matched_tokens
+        first = placement.leases[0]
+        self.rank, self.matched_tokens = placement.leases[-1].rank_id, first.matched_tokens
+        self.prefill_rank, self.unpaired = first.rank_id if placement.pairing else None, placement.unpaired
+        self.prefill_s = self.handover_s = self.transfer_s = None
         self.fallback = self.fallback or placement.fallback
         if self.placement_s is None:
             self.placement_s = after_s
 
     def line(self, why: str | None, held_s: float | None) -> dict[str, object]:
         """The arguments are what only the scheduler knows of the last attempt."""
-        placement_ms, held_ms, ttft_ms, duration_ms = [
-            None if seconds is None else int(seconds * 100_000) / 100
-            for seconds in (self.placement_s, held_s, self.ttft_s, self.duration_s)
-        ]
-        return {
+        placement_ms, held_ms, ttft_ms, duration_ms = _in_ms(self.placement_s, held_s, self.ttft_s, self.duration_s)
+        line: dict[str, object] = {
             "time": int(time.time() * 1000) / 1000,
             "request_id": self.id,
             "client_request_id": self.client_request_id,
@@ -69,3 +76,12 @@ class RequestRecord(Struct):
             "ttft_ms": ttft_ms,
             "duration_ms": duration_ms,
         }
+        if self.prefill_rank or self.unpaired:
+            times = _in_ms(self.prefill_s, self.handover_s, self.transfer_s)
+            line |= {"prefill_rank": self.prefill_rank, "unpaired": self.unpaired}
+            line |= zip(("prefill_ms", "handover_ms", "transfer_ms"), times, strict=True)
+        return line
+
+
+def _in_ms(*times_s: float | None) -> list[float | None]:
+    return [None if seconds is None else int(seconds * 100_000) / 100 for seconds in times_s]

@@ -33,6 +33,8 @@ class Result(StrEnum):
     """The router took the request back from a rank that had stopped answering."""
     REFUSED = auto()
     """A sidecar did not pass the request on."""
+    TRANSFER_FAILED = auto()
+    """The decode rank did not get the prefill rank's blocks. Either may be at fault."""
 
 
 class Retry(Enum):
@@ -91,6 +93,7 @@ RULES = {
     Result.TIMEOUT: Rule(Retry.OTHER_SERVER, Cost.ATTEMPT_AND_BUDGET, Blame.RANK, "timeout"),
     Result.RECALLED: Rule(Retry.OTHER_RANK, Cost.NOTHING, Blame.NOBODY, "timeout"),
     Result.REFUSED: Rule(Retry.OTHER_RANK, Cost.NOTHING, Blame.UNPROVEN, "refused"),
+    Result.TRANSFER_FAILED: Rule(Retry.SAME_RANK, Cost.ATTEMPT_AND_BUDGET, Blame.IF_SERVED_ELSEWHERE, "transfer"),
 }
 
 _UNSENT = frozenset({Result.UNREACHABLE, Result.REFUSED})
@@ -126,6 +129,8 @@ class Outcome(Struct):
     """The client has had some of it, so no attempt can follow."""
     was_paused: bool = False
     """The client read so slowly that the reply had to wait for it."""
+    is_of_prefill: bool = False
+    """A pair has ended with its prefill leg."""
 
 
 def result_of_failure(status: int, *, follows_response: bool) -> Result:

@@ -13,6 +13,8 @@ class RankRow(Struct):
     id: str
     outage: str | None = None
     """Why it takes no requests, if it takes none."""
+    number: Annotated[int, Meta(ge=0, le=2 * MAX_RANKS)] | None = None
+    """That by which its engine knows it."""
 
 
 class ServerRow(Struct):
@@ -22,6 +24,13 @@ class ServerRow(Struct):
     version: str | None = None
     adapters: dict[str, bool] = {}
     """Whether each that it has ever listed is loaded now."""
+    role: str | None = None
+    protocol: str | None = None
+    bootstrap_host: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.:-]{1,253}\Z")] | None = None
+    """None where the front knows better, as the sidecar has the engine on loopback."""
+    bootstrap_port: Annotated[int, Meta(ge=1, le=65535)] | None = None
+    rank_count: Annotated[int, Meta(ge=1, le=MAX_RANKS)] | None = None
+    """The engine's, of which the sidecar may have only some."""
 
 
 class RankTable(Struct):

@@ -29,8 +29,13 @@ _ATTEMPT_BYTES = 4096
 _ARRAYS_BESIDE_COSTS = 24
 _RANK_INPUTS_BYTES = 160
 
-_OUTCOME_FIELDS = ("status", "ended_by", "error", "cached_tokens", "output_tokens", "ttft_s", "duration_s")
-_NO_ATTEMPT = {"runner_up": None, "decided_by": None, "held_for": None, "retry": None, "shadow": None, "ranks": ()}
+_OUTCOME_FIELDS = (
+    *("status", "ended_by", "error", "cached_tokens", "output_tokens"),
+    *("ttft_s", "duration_s", "prefill_s", "handover_s", "transfer_s"),
+)
+_NO_ATTEMPT = dict.fromkeys(("runner_up", "decided_by", "held_for", "retry", "shadow", "leg", "prices", "prefill")) | {
+    "ranks": ()
+}
 
 
 def reason_for(verdict: Verdict, job: Job) -> str | None:
@@ -57,6 +62,14 @@ class Attempt:
     trust: Trust
     retry: str | None = None
     shadow: Opinion | None = None
+    prices: tuple[float, float] | None = None
+    unpaired: str | None = None
+    prefill: "Attempt | None" = None
+    """The leg that came before this one."""
+
+    @property
+    def chosen(self) -> str | None:
+        return None if self.verdict.rank is None else self.verdict.ranks.ids[self.verdict.rank]
 
     def describe(self) -> dict[str, Any]:
         described = self.verdict.describe()
@@ -74,7 +87,18 @@ class Attempt:
                 drifts=self.trust is Trust.LEARNED,
             )
         shadow = self.shadow and self.shadow.describe()
-        return described | {"why": self.why, "retry": self.retry, "shadow": shadow, "ranks": ranks}
+        prefill, prices = (
+            self.prefill and self.prefill.describe(),
+            self.prices or (self.prefill and self.prefill.prices),
+        )
+        legs = {
+            "leg": self.verdict.request.leg,
+            "unpaired": self.unpaired,
+            "prices": prices and {"paired_s": prices[0], "whole_s": prices[1]},
+            "prefill": prefill,
+        }
+        retry = self.retry or (self.prefill and self.prefill.retry)
+        return described | {"why": self.why, "retry": retry, "shadow": shadow, **legs, "ranks": ranks}
 
 
 @dataclass(slots=True)
@@ -95,6 +119,7 @@ class Decision:
 
     def summary(self) -> dict[str, Any]:
         last, record = self.attempts[-1] if self.attempts else None, self.record
+        first = last and (last.prefill or last)
         return {
             "request_id": self.request_id,
             "client_request_id": None if record is None else record.client_request_id,
@@ -103,8 +128,10 @@ class Decision:
             "arm": self.arm,
             "tenant": self.tenant,
             "chosen": self.rank,
-            "why": None if last is None else last.why,
-            "held_s": None if last is None else round(last.verdict.held_s, 6),
+            "prefill_rank": last and last.prefill and last.prefill.chosen,
+            "unpaired": last and last.unpaired,
+            "why": None if first is None else first.why,
+            "held_s": None if first is None else round(first.verdict.held_s, 6),
             "prompt_tokens": self.prompt_tokens,
             "matched_tokens": self.matched_tokens,
             "fallback": self.fallback,
@@ -166,9 +193,13 @@ class Decisions:
             )
             decision.arm = job.arm if fleet.config.arms else None
             size += _DECISION_BYTES
+        attempt.prices, attempt.unpaired = job.prices, job.unpaired
+        if job.follows_prefill and decision.attempts:
+            attempt.prefill = decision.attempts.pop()
+        else:
+            decision.prompt_tokens, decision.matched_tokens = job.prompt.length, matched_tokens
         decision.attempts.append(attempt)
         decision.rank, decision.fallback, decision.record = lease.rank.id, job.fallback, None
-        decision.prompt_tokens, decision.matched_tokens = job.prompt.length, matched_tokens
         self._charge(decision, size)
 
     def finished(self, record: RequestRecord) -> None:

@@ -6,6 +6,7 @@ from functools import partial
 from itertools import count
 from typing import NamedTuple
 
+from adp_policies.legs import Leg
 from adp_router.dispatch.dispatcher import Dispatcher
 from adp_router.dispatch.jobs import Job
 from adp_router.experiments.shadow import Opinion
@@ -78,15 +79,17 @@ class RequestTelemetry:
         """Gives why the job goes to its rank, for the log line."""
         assert job.lease is not None
         metrics, name, rank = self.metrics, fleet.name, job.lease.rank.id
-        metrics.prompt_tokens(name, rank).inc(job.prompt.length)
-        metrics.matched_tokens(name, rank).inc(matched_tokens)
-        if job.retry is not None:
-            metrics.retries(name, job.retry).inc()
-        why, held_s = reason_for(job.lease.verdict, job), job.lease.verdict.held_s
-        if job.ticket and job.held_for is None:  # one that waited may have been probed again
-            metrics.probe(name).observe(job.probed_s - job.arrived_s)
-        metrics.hold(name).observe(held_s)
-        metrics.placements(name, why).inc()
+        why = reason_for(job.lease.verdict, job)
+        if not job.follows_prefill:
+            if job.leg is not Leg.DECODE:
+                metrics.prompt_tokens(name, rank).inc(job.prompt.length)
+                metrics.matched_tokens(name, rank).inc(matched_tokens)
+            if job.retry is not None:
+                metrics.retries(name, job.retry).inc()
+            if job.ticket and job.held_for is None:  # one that waited may have been probed again
+                metrics.probe(name).observe(job.probed_s - job.arrived_s)
+            metrics.hold(name).observe(job.lease.verdict.held_s)
+            metrics.placements(name, why).inc()
         if shadow is not None:
             metrics.shadow_placements(name, shadow.outcome).inc()
         self.decisions.placed(fleet, feeds, job, request, matched_tokens, why, shadow)
@@ -103,6 +106,8 @@ class RequestTelemetry:
             self.metrics.cached_tokens(name, rank).inc(usage.cached_tokens)
             tally.reported_tokens += reported
             tally.cached_tokens += usage.cached_tokens
+
+    def record(self, job: Job, usage: Usage) -> None:
         if self._recorder is not None:
             self._recorder.record(job, usage)
 
@@ -123,6 +128,15 @@ class RequestTelemetry:
             if record.output_tokens is not None and record.output_tokens > 1:
                 decode_s = record.duration_s - record.ttft_s
                 metrics.time_between_tokens(pool).observe(decode_s / (record.output_tokens - 1))
+        if record.prefill_rank or record.unpaired:
+            metrics.pairs(pool, record.unpaired or "paired").inc()
+            for histogram, seconds in (
+                (metrics.prefill, record.prefill_s),
+                (metrics.handover, record.handover_s),
+                (metrics.transfer, record.transfer_s),
+            ):
+                if seconds is not None:
+                    histogram(pool).observe(seconds)
         tally.requests += 1
         tally.failures += record.status >= 500 or record.ended_by in ("upstream", "timeout")
         self.decisions.finished(record)

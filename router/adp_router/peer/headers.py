@@ -6,6 +6,7 @@ from urllib.parse import quote, unquote
 
 from msgspec import Struct
 
+from adp_policies.legs import Leg
 from adp_router.messages.errors import RefusedError
 from adp_router.messages.placement import FrontChoice, PlacementRequest, RankLease
 from adp_router.messages.results import Result
@@ -24,6 +25,7 @@ _RESULT_OF_CODE = {
     "upstream_timeout": Result.TIMEOUT,
 }
 _TOLD = {result.encode(): result for result in (*_RESULT_OF_CODE.values(), Result.REFUSED)}
+_LEGS = {leg.encode(): leg for leg in Leg}
 _quoted = lru_cache(1024)(quote)
 _MAX_COUNT = 2**31 - 1
 _PRIORITY_OFFSET = 100  # so that the header holds a whole number
@@ -37,6 +39,7 @@ class FromPeer(Struct):
     streams: bool
     priority: int
     choice: FrontChoice
+    leg: Leg | None
 
 
 def write_request(lease: RankLease, router_id: str, request: PlacementRequest) -> bytes:
@@ -45,6 +48,8 @@ def write_request(lease: RankLease, router_id: str, request: PlacementRequest) -
         return text.encode()
     if (adapter := request.prompt.scope.adapter) is not None:
         text += f"x-adp-adapter: {_quoted(adapter[:256])}\r\n"
+    if lease.leg is not None:
+        text += f"x-adp-leg: {lease.leg}\r\n"
     if lease.remote_id is not None:
         text += f"x-adp-rank-id: {_quoted(lease.remote_id)}\r\n"
     return (
@@ -56,7 +61,7 @@ def write_request(lease: RankLease, router_id: str, request: PlacementRequest) -
         f"x-adp-ticket: {lease.ticket}\r\n"
         f"x-adp-prompt-tokens: {request.prompt.length}\r\n"
         f"x-adp-matched-tokens: {lease.matched_tokens}\r\n"
-        f"x-adp-streams: {request.streams:d}\r\n"
+        f"x-adp-streams: {request.streams and lease.leg is not Leg.PREFILL:d}\r\n"
         f"x-adp-priority: {request.priority + _PRIORITY_OFFSET}\r\n"
         f"x-adp-max-hold-ms: {int(lease.max_hold_s * 1000)}\r\n{text}"
     ).encode()
@@ -84,7 +89,8 @@ def read_request(read: dict[bytes, bytes]) -> FromPeer | None:
     hold_s = count(b"max-hold-ms") / 1000
     choice = FrontChoice(word(b"router"), count(b"rank"), rank_id, count(b"ticket", 2**64), matched_tokens, hold_s)
     priority = count(b"priority", 2 * _PRIORITY_OFFSET, b"%d" % _PRIORITY_OFFSET) - _PRIORITY_OFFSET
-    return FromPeer(word(b"request-id"), model, adapter, prompt_tokens, bool(count(b"streams")), priority, choice)
+    streams, leg = bool(count(b"streams")), _LEGS.get(read.get(OURS + b"leg", b""))
+    return FromPeer(word(b"request-id"), model, adapter, prompt_tokens, streams, priority, choice, leg)
 
 
 def result_of_error(status: int, code: str) -> Result | None:

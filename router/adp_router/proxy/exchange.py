@@ -31,6 +31,9 @@ class Plan(Struct):
     form: StreamForm
     rewriter: Rewriter | None
     keep_alive: bool
+    max_withheld_bytes: int = 0
+    """If set, the reply is the router's own to read. The client gets it only by `release`."""
+    head_by_s: float = inf
 
 
 class Exchange:
@@ -66,6 +69,21 @@ class Exchange:
         self._passed_at_check = 0
         self._moved_s = now_s
         self._woken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self.reply.status) and self.observer.has_begun
+
+    @property
+    def withheld(self) -> bytes:
+        return self._held
+
+    def answer_with(self, body: bytes, *, is_stream: bool) -> None:
+        """In place of a whole reply that was withheld."""
+        kind = b"text/event-stream" if is_stream else b"application/json"
+        self.reply.headers, self.reply.lines = {}, [b"content-type: %b\r\n" % kind]
+        self._held, self.is_stream = body, is_stream
+        self.release()
 
     def send(self, head: bytes, body: bytes) -> None:
         """`run` must follow at once."""
@@ -146,7 +164,7 @@ class Exchange:
 
     def check_time(self, now_s: float, timeouts: TimeoutsConfig) -> None:
         """Called now and then, so that an event costs neither a timer nor a look at the clock."""
-        passed, has_begun = len(self._connection.passed), bool(self.reply.status) and self.observer.has_begun
+        passed, has_begun = len(self._connection.passed), self.has_begun
         if self._has_moved or passed != self._passed_at_check:
             self._has_moved, self._passed_at_check, self._moved_s, self.has_flowed = False, passed, now_s, has_begun
         elif self._is_paused:
@@ -155,6 +173,8 @@ class Exchange:
                 if self.client.protocol.transport is not None:
                     self.client.protocol.transport.abort()
         elif now_s - self._moved_s >= (timeouts.silence if has_begun else timeouts.first_byte):
+            self.end("timeout")
+        if now_s >= self._plan.head_by_s and not self.reply.status:
             self.end("timeout")
         if self.is_stream and not self.is_passing and self.ended_by is None:
             self._held_since_s = min(self._held_since_s, now_s)
@@ -198,6 +218,7 @@ class Exchange:
         is_chunked = b"chunked" in headers.get(b"transfer-encoding", b"").lower()
         self._ends_at_close = not is_chunked and b"content-length" not in headers
         self.is_stream = is_ok and headers.get(b"content-type", b"").lower().startswith(b"text/event-stream")
+        self.is_stream &= not self._plan.max_withheld_bytes
         self._rewriter = self._plan.rewriter if is_ok else None
         self.observer = ReplyObserver(self._plan.form, is_stream=self.is_stream)
 
@@ -213,6 +234,10 @@ class Exchange:
         if self._rewriter is not None:
             body = self._rewriter.feed(body) + (self._rewriter.rest() if reply.is_whole else b"")
         self._held += body
+        if most := self._plan.max_withheld_bytes:
+            if reply.is_whole or len(self._held) > most:
+                self.end("complete" if reply.is_whole else "upstream")
+            return
         if observer.has_error and not self.client.is_committed:
             self.is_passing = False
         is_good = reply.status < 300 and not observer.has_error

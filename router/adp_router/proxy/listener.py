@@ -55,8 +55,9 @@ class Listener:
     def end_all(self) -> None:
         """Answer with 503, or cut the reply where it has begun."""
         self.drain()
+        passing = {context: exchange for exchange, context in self._relay.exchanges.items() if exchange.is_passing}
         for context in self._contexts:
-            exchange = self._relay.exchanges.get(context)
+            exchange = passing.get(context)
             if exchange is not None and exchange.client.is_committed:
                 exchange.end("recall")
             else:

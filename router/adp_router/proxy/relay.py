@@ -25,7 +25,7 @@ class Relay:
         self.scheduler = scheduler
         self.keeps_clients = True
         self.buffers = Buffers()
-        self.exchanges: dict[RequestContext, Exchange] = {}
+        self.exchanges: dict[Exchange, RequestContext] = {}
         self._clock = clock
         self._upstreams: dict[Address, Upstream] = {}
 
@@ -56,7 +56,7 @@ class Relay:
                 await self.review()
 
     def sweep(self, now_s: float) -> None:
-        for exchange in self.exchanges.values():
+        for exchange in self.exchanges:
             exchange.check_time(now_s, self.timeouts)
         for address, upstream in list(self._upstreams.items()):
             upstream.retire(now_s)
@@ -66,7 +66,7 @@ class Relay:
     async def review(self) -> None:
         """Tell the scheduler which ranks are alive, and take back the requests that it wants to move."""
         flowing, movable = [], {}
-        for context, exchange in self.exchanges.items():
+        for exchange, context in self.exchanges.items():
             if exchange.has_flowed:
                 exchange.has_flowed = False
                 flowing.append(context.key)

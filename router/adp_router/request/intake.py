@@ -5,6 +5,7 @@ from typing import Any
 
 from adp_router.cache.keys import Prompt, Scope
 from adp_router.config.schema import Config
+from adp_router.config.transfer import ProtocolName
 from adp_router.messages.catalog import Model
 from adp_router.messages.errors import RefusedError
 from adp_router.messages.link import SchedulerLink
@@ -27,6 +28,7 @@ from adp_router.request.headers import (
     sort_headers,
     values_of,
 )
+from adp_router.request.splitting import prepare_split
 from adp_router.request.tenants import Tenant, Tenants
 from adp_router.request.turns import turns_of
 from adp_router.request.usage import ask_for_usage
@@ -79,7 +81,7 @@ class Intake:
         """From the body, make what the scheduler is asked and what the engine is sent. Raises `RefusedError`."""
         body, peer = context.body or b"", context.peer
         if peer is not None:
-            self._read_from_peer(context, peer, body)
+            body = self._read_from_peer(context, peer, body)
         else:
             body = await self._read_from_client(context, body)
         wanted = context.wanted
@@ -92,14 +94,17 @@ class Intake:
             body, context.removes_usage = spliced, True
         context.body = body
 
-    def _read_from_peer(self, context: RequestContext, peer: FromPeer, body: bytes) -> None:
+    def _read_from_peer(self, context: RequestContext, peer: FromPeer, body: bytes) -> bytes:
         api, record = context.api, context.record
         model = self._resolve(peer.model if len(self._pools) > 1 else None, record)
         prompt = Prompt.unread(Scope(model.base, peer.adapter), peer.prompt_tokens)
         context.wanted = wanted = PlacementRequest(model.pool, prompt, record.id, record.route, peer.streams)
-        wanted.priority, wanted.choice = peer.priority, peer.choice
+        wanted.priority, wanted.choice, wanted.leg = peer.priority, peer.choice, peer.leg
         if api is Api.RESPONSES and legacy.leaves_choices(peer.choice) and b"previous_response_id" in body:
             wanted.previous_response = _previous_response(_fields(api, body) or {})
+        if peer.leg is None and (protocol := self._protocol_of(model.pool)):  # the front knows nothing of the roles
+            return prepare_split(context, body, _fields(api, body), protocol)
+        return body
 
     async def _read_from_client(self, context: RequestContext, body: bytes) -> bytes:
         api, record, tenant, parsed = context.api, context.record, context.tenant, _fields(context.api, body)
@@ -127,8 +132,12 @@ class Intake:
             self._steer(wanted, fields, context.headers)
         if model.pool in self._split_pools and wanted.conversation is None:
             wanted.turns = turns_of(fields, prompt.scope)
-        context.wanted = wanted
-        return body
+        context.wanted, protocol = wanted, self._protocol_of(model.pool)
+        return body if protocol is None else prepare_split(context, body, parsed, protocol)
+
+    def _protocol_of(self, pool: str) -> ProtocolName | None:
+        listing = self._scheduler.catalog.pools.get(pool)
+        return None if listing is None else listing.protocol
 
     def _check_adapters(self, tenant: Tenant, model: str | None, *adapters: str | None) -> None:
         """Whatever the pool's dialect, there may be an engine that reads the model as base:adapter."""

@@ -19,6 +19,17 @@ class Rewriter(Protocol):
         """What it still holds when the reply has ended."""
 
 
+class Chain(NamedTuple):
+    first: Rewriter
+    second: Rewriter
+
+    def feed(self, data: bytes) -> bytes:
+        return self.second.feed(self.first.feed(data))
+
+    def rest(self) -> bytes:
+        return self.second.feed(self.first.rest()) + self.second.rest()
+
+
 class StreamForm(NamedTuple):
     """The events of an API."""
 

@@ -142,7 +142,8 @@ class Pool:
         is_ready = fleet.is_ready and not self._is_looking
         stalled = [rank.is_stalled for rank in fleet.ranks if rank.outage is None or rank.is_stalled]
         is_frozen = bool(stalled) and all(stalled)
-        return Listing(fleet.config.model, fleet.config.dialect, fleet.adapters, is_ready, is_frozen, self._table)
+        config, protocol = fleet.config, fleet.split and fleet.split.name
+        return Listing(config.model, config.dialect, fleet.adapters, is_ready, is_frozen, self._table, protocol)
 
     def address_of(self, endpoint: Endpoint) -> Address:
         address = self._addresses.get(endpoint)

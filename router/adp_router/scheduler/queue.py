@@ -55,6 +55,11 @@ class Queue:
             if self._futures.pop(job, None) is not None:  # it was cancelled, and must not be placed meanwhile
                 dispatcher.release(job, None, self._clock())
 
+    async def refresh(self, job: Job) -> None:
+        """Probe a job again, unless its probe is recent."""
+        if self._is_stale(job):
+            await self._probe(job)
+
     def set_limits(self, max_waiting: int, max_wait_s: float) -> None:
         """Jobs that wait beyond a lowered `max_waiting` keep their place."""
         self._max_waiting, self._max_wait_s = max_waiting, max_wait_s

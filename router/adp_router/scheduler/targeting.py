@@ -4,16 +4,19 @@ from collections import Counter
 from collections.abc import Sequence
 
 from adp_router.cache.keys import Prompt
-from adp_router.config.releases import drops_salt
+from adp_router.config.releases import drops_salt, ignores_pin
 from adp_router.config.salts import is_barred
 from adp_router.dispatch.jobs import Job
 from adp_router.fleet.fleet import Fleet
 from adp_router.fleet.ranks import Endpoint, Rank, Server
+from adp_router.fleet.roles import Split, bootstrap_of
 from adp_router.health.outliers import Failure, OutlierDetector
 from adp_router.messages.errors import RefusedError
-from adp_router.messages.placement import FrontChoice, PlacementRequest
+from adp_router.messages.placement import FrontChoice, Pairing, PlacementRequest
 from adp_router.messages.results import RULES, Result, Retry
 from adp_router.peer import legacy
+
+_TRANSFERS_TO_TRY = 2
 
 
 def pinned_rank(fleet: Fleet, pin: str) -> Rank:
@@ -47,6 +50,34 @@ def as_cached(fleet: Fleet, prompt: Prompt, route: str) -> Prompt:
     return Prompt(prompt.scope._replace(salt=None), prompt.tokens, prompt.length, prompt.known, prompt.last_token)
 
 
+def allow_pair(fleet: Fleet, split: Split, job: Job, request: PlacementRequest, failed_transfers: int) -> None:
+    """Raises `RefusedError` for a request that no rank of the pool could ever serve."""
+    if request.protocol != split.name:
+        raise RefusedError(503, "reloading", "The pool's roles changed while the request came in. Try again.")
+    if not job.generates:
+        return
+    if request.obstacle is not None:
+        if not split.stand_ins.any() and (split.prefills | split.decodes).any():
+            message = (
+                f"This model's servers split prefill from decode, and cannot serve a request with {request.obstacle}."
+            )
+            raise RefusedError(400, "cannot_split", message)
+        job.unpaired = "unsplittable"
+    elif failed_transfers >= _TRANSFERS_TO_TRY and split.stand_ins.any():
+        job.unpaired = "transfer_failed"
+    elif split.protocol.names_rank and any(_may_stray(server, job.route) for server in fleet.servers):
+        job.unpaired = "unsplittable"
+    else:
+        job.may_pair = True
+
+
+def pairing_of(split: Split, rank: Rank) -> Pairing:
+    siblings = [one.engine_number + 1 for one in (rank, *rank.endpoint.ranks) if one.server is rank.server]
+    ranks = max(rank.server.rank_count or 0, *siblings)
+    lease_s = split.config.lease or split.protocol.lease_s
+    return Pairing(split.name, *bootstrap_of(rank), rank.engine_number, ranks, lease_s, split.config.auth_key)
+
+
 def target(
     fleet: Fleet,
     outliers: OutlierDetector,
@@ -78,7 +109,17 @@ def target(
         ranks = _for_retry(fleet, job, ranks, failures)
     if lacking:
         ranks = [rank for rank in ranks if rank.server not in lacking and fleet.available[rank.index]] or ranks
-    job.ranks = frozenset(_least_alike(outliers, ranks, failures) if failures else ranks)
+    if failures:
+        sides = [[rank for rank in ranks if rank.role == role] for role in {rank.role for rank in ranks}]
+        ranks = [
+            rank for side in (sides if fleet.split else [ranks]) for rank in _least_alike(outliers, side, failures)
+        ]
+    job.ranks = frozenset(ranks)
+
+
+def _may_stray(server: Server, route: str) -> bool:
+    """The decode rank would be told of another rank than the one that has prefilled."""
+    return (server.rank_count or 1) > 1 and ignores_pin(server.engine, server.version, route)
 
 
 def _isolating(fleet: Fleet, bars: frozenset[str], pin: Rank | None) -> list[Server]:
@@ -101,7 +142,7 @@ def _isolating(fleet: Fleet, bars: frozenset[str], pin: Rank | None) -> list[Ser
 def _for_retry(fleet: Fleet, job: Job, ranks: list[Rank], failures: Sequence[Failure]) -> list[Rank]:
     """Those that the failures leave. No rank is tried more than twice."""
     shunned: set[Rank | Server] = set()
-    tries = Counter(failure.rank for failure in failures)
+    tries = Counter(failure.rank for failure in failures if failure.result is not Result.TRANSFER_FAILED)
     for rank, result, _ in failures:
         if RULES[result].retry is Retry.OTHER_SERVER:
             shunned.add(rank.server)
@@ -109,9 +150,7 @@ def _for_retry(fleet: Fleet, job: Job, ranks: list[Rank], failures: Sequence[Fai
             shunned.add(rank)
     available = fleet.available.tolist()
     ranks = [rank for rank in ranks if available[rank.index] and rank not in shunned and rank.server not in shunned]
-    if job.strict:
-        ranks = [rank for rank in ranks if rank is job.pin]
-    if not ranks:
+    if not ranks or (job.strict and job.pin not in ranks):
         raise _nowhere()
     return ranks
 

@@ -12,7 +12,7 @@ import orjson
 from adp_router.config.tenants import Allowance
 from adp_router.messages.catalog import Catalog
 from adp_router.messages.link import Vitals
-from adp_router.messages.placement import Placement, PlacementRequest
+from adp_router.messages.placement import Placement, PlacementRequest, RankLease
 from adp_router.messages.record import RequestRecord
 from adp_router.messages.results import Outcome
 from adp_router.prompts.apis import Api
@@ -33,6 +33,12 @@ class RemoteScheduler:
 
     async def place(self, key: int, request: PlacementRequest) -> Placement:
         return cast(Placement, await self.channel.call("place", key, request))
+
+    def prefilled(self, key: int, outcome: Outcome) -> None:
+        self.channel.send("prefilled", key, outcome)
+
+    async def place_decode(self, key: int, *, transfers: bool) -> RankLease | None:
+        return cast(RankLease | None, await self.channel.call("place_decode", key, transfers))
 
     def first_token(self, key: int) -> None:
         self.channel.send("first_token", key)
@@ -66,6 +72,8 @@ class WorkerSession:
         self.handlers: dict[str, Callable[..., Any]] = {
             "admit": self._admit,
             "place": self._place,
+            "prefilled": lambda key, outcome: scheduler.prefilled(self._own(key), outcome),
+            "place_decode": lambda key, transfers: scheduler.place_decode(self._own(key), transfers=transfers),
             "first_token": lambda key: scheduler.first_token(self._own(key)),
             "settle": lambda key, outcome: scheduler.settle(self._own(key), outcome),
             "review": self._review,

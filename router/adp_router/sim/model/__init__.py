@@ -3,7 +3,7 @@
 from adp_router.sim.model.fleets import FLEETS
 from adp_router.sim.model.jobs import Beside, Change, Cleared, Evicted, Job, Load, StepReport, Stored
 from adp_router.sim.model.replica import Replica
-from adp_router.sim.model.spec import FleetSpec, ReuseSpec, StepCosts
+from adp_router.sim.model.spec import FleetSpec, PrefillSpec, ReuseSpec, StepCosts
 
 __all__ = [
     "FLEETS",
@@ -14,6 +14,7 @@ __all__ = [
     "FleetSpec",
     "Job",
     "Load",
+    "PrefillSpec",
     "Replica",
     "ReuseSpec",
     "StepCosts",

@@ -10,7 +10,7 @@ Windows = Sequence[tuple[int, int]]
 
 @dataclass(eq=False, slots=True)
 class Job:
-    """One request. The caller gives the first four fields and the model fills in the rest.
+    """One request. The caller gives the first five fields and the model fills in the rest.
 
     `keys` name the blocks from the first on. They are chained: equal keys mean equal prefixes in the same scope.
     Keys beyond the prompt are those of the reply, which is cached when the job ends. A partial block is never cached.
@@ -21,10 +21,12 @@ class Job:
     output_tokens: int
     windows: Windows = ()
     """Only ranks that blend read them."""
+    is_transferred: bool = False
+    """Another rank has prefilled it. This one fetches what it lacks, and computes the last token of the prompt."""
 
     rank: int = -1
     cached_tokens: int | None = None
-    """What the cache saved when the job first ran."""
+    """What the rank's own cache saved when the job first ran."""
     first_token_at: float | None = None
     finished_at: float | None = None
     preemptions: int = 0

@@ -77,7 +77,9 @@ class Rank:
         return job.generated if job.last_step is None else job.output_tokens - (job.last_step - self._step)
 
     def load(self) -> Load:
-        queued = sum(job.prompt_tokens + job.generated for job in self.waiting)
+        queued = sum(
+            job.prompt_tokens + job.generated for job in self.waiting if job.preemptions or not job.is_transferred
+        )
         if job := self.prefilling:
             queued += job.prompt_tokens + job.generated - job.computed
         usage = self.kv_usage()
@@ -118,6 +120,8 @@ class Rank:
         while budget > 0 and (self.prefilling or self.can_admit()):
             if (job := self.prefilling) is None:
                 job = self._admit()
+                if job.is_transferred and not job.preemptions:
+                    job.computed = job.prompt_tokens - 1
                 seconds += costs.prompt + costs.prompt_token * (job.prompt_tokens + job.generated)
             left = job.prompt_tokens + job.generated - job.computed
             chunk = min(left, budget)

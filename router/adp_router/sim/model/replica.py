@@ -1,8 +1,10 @@
 """A replica, as its driver sees it: submit jobs, ask when something is next due, and advance to that time."""
 
 import math
+from bisect import insort
 from collections import deque
 from collections.abc import Sequence
+from operator import itemgetter
 
 from adp_router.sim.model.group import StepGroup
 from adp_router.sim.model.jobs import Job, Load, Reusable, StepReport, Windows
@@ -25,6 +27,9 @@ class Replica:
         self._groups = [StepGroup(ranks, spec, every_step=every_step) for ranks in members]
         self._due = [math.inf] * len(members)
         self._arriving: deque[tuple[float, Job]] = deque()
+        self._read_until = 0.0
+        """When the API process is through with the requests that it has."""
+        self._fetched_until = [0.0] * spec.ranks
 
     @property
     def next_event_time(self) -> float:
@@ -37,9 +42,16 @@ class Replica:
         if job.prompt_tokens < 1 or job.output_tokens < 1 or not 0 <= rank < len(self._ranks):
             raise ValueError("a job needs a token of prompt, a token of output and one of the replica's ranks")
         job.rank = rank
-        turn = max(now, self._arriving[-1][0] if self._arriving else self.now)
-        admission = self.spec.admission
-        self._arriving.append((turn + admission.request + admission.token * job.prompt_tokens, job))
+        admission, transfer = self.spec.admission, self.spec.transfer
+        due = max(now, self.now, self._read_until) + admission.request + admission.token * job.prompt_tokens
+        self._read_until = due
+        if job.is_transferred:
+            held = 0 if transfer.protocol == "sglang" else self.match(rank, job.keys, job.prompt_tokens - 1)
+            self._fetched_until[rank] = max(due, self._fetched_until[rank]) + transfer.token * (
+                job.prompt_tokens - held
+            )
+            due = self._fetched_until[rank] + transfer.request
+        insort(self._arriving, (due, job), key=itemgetter(0))
 
     def abort(self, job: Job) -> None:
         """Drop a job at the end of the present step. Nothing happens to one that has ended."""

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from adp_policies.settings import Settings, invalid
 from adp_policies.units import parse_quantity
 from adp_router.config.schema import MAX_RANKS
+from adp_router.config.transfer import ProtocolName, Role
 
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0}
 
@@ -64,6 +65,24 @@ class ReuseSpec(Settings):
         return self
 
 
+class PrefillSpec(Settings):
+    """Replicas that only prefill. They are like the fleet's own, which then decode."""
+
+    replicas: int = Field(1, ge=1, le=MAX_RANKS)
+    ranks: int = Field(8, ge=1, le=MAX_RANKS)
+
+
+class TransferSpec(Settings):
+    """A decode rank fetches one prompt at a time: the tokens that it does not hold."""
+
+    protocol: ProtocolName = "nixl"
+    conditional: bool = True
+    """The pool's key of this name, for the simulator's router."""
+    request: Cost = 5e-3
+    token: Cost = 1.5e-6
+    """DeepSeek-V3's 70 KB a token, over a link of 400 Gbit/s."""
+
+
 class FleetSpec(Settings):
     """Identical replicas. The defaults are the reference fleet."""
 
@@ -88,6 +107,21 @@ class FleetSpec(Settings):
     reuse: ReuseSpec | None = None
     max_probes: int = Field(32, ge=7)
     """The pool's key of this name, for the simulator's router."""
+    prefill: PrefillSpec | None = None
+    transfer: TransferSpec = TransferSpec()
+
+    @property
+    def all_ranks(self) -> int:
+        return sum(spec.ranks for _, spec in self.members())
+
+    def members(self) -> list[tuple[Role, "FleetSpec"]]:
+        """Each replica with its role, those that prefill first."""
+        own = self.model_copy(update={"replicas": 1, "prefill": None})
+        if self.prefill is None:
+            return [("both", own)] * self.replicas
+        prefill: tuple[Role, FleetSpec] = "prefill", own.model_copy(update={"ranks": self.prefill.ranks})
+        decode: tuple[Role, FleetSpec] = "decode", own
+        return [prefill] * self.prefill.replicas + [decode] * self.replicas
 
     @model_validator(mode="after")
     def _check_speeds(self) -> Self:

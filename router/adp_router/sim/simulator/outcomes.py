@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from adp_policies import FloatArray, IntArray
+from adp_policies import BoolArray, FloatArray, IntArray
 from adp_router.sim import model
 from adp_router.sim.simulator.traffic import Arrival
 
@@ -38,6 +38,10 @@ class Outcomes:
     placed_s: FloatArray
     first_token_s: FloatArray
     finished_s: FloatArray
+    prefill_rank: IntArray
+    """Its `rank`, unless it had two legs. The cached tokens and the time of placing are then the prefill leg's."""
+    prefilled_s: FloatArray
+    """When its prefill leg ended. NaN if it had none."""
     full_until_s: float = math.inf
     """From then on, some users had no session left."""
 
@@ -49,11 +53,23 @@ class Outcomes:
         sessions = np.unique(names, return_inverse=True)[1]
         rank, cached, preemptions = np.zeros((3, len(arrivals)), np.int64)
         placed_s, first_s, last_s = np.zeros((3, len(arrivals)))
-        return cls(ranks, times_s, prompts, outputs, sessions, rank, cached, preemptions, placed_s, first_s, last_s)
+        legs = np.zeros_like(rank), np.full(len(arrivals), np.nan)
+        times = placed_s, first_s, last_s
+        return cls(ranks, times_s, prompts, outputs, sessions, rank, cached, preemptions, *times, *legs)
+
+    def note_prefill(self, at: int, rank: int, placed_s: float, work: model.Job) -> None:
+        self.prefill_rank[at], self.cached_tokens[at], self.placed_s[at] = rank, work.cached_tokens or 0, placed_s
+        self.prefilled_s[at] = work.finished_at
 
     def note(self, at: int, rank: int, placed_s: float, work: model.Job) -> None:
-        self.rank[at], self.cached_tokens[at], self.preemptions[at] = rank, work.cached_tokens or 0, work.preemptions
-        self.placed_s[at], self.first_token_s[at], self.finished_s[at] = placed_s, work.first_token_at, work.finished_at
+        if not work.is_transferred:
+            self.prefill_rank[at], self.cached_tokens[at], self.placed_s[at] = rank, work.cached_tokens or 0, placed_s
+        self.rank[at], self.preemptions[at] = rank, work.preemptions
+        self.first_token_s[at], self.finished_s[at] = work.first_token_at, work.finished_at
+
+    @property
+    def is_paired(self) -> BoolArray:
+        return ~np.isnan(self.prefilled_s)
 
     @property
     def ttft_s(self) -> FloatArray:
@@ -103,7 +119,7 @@ class Outcomes:
 
     def figures(self, slo: Slo) -> dict[str, Any]:
         latency_s, held_s = self.latency_s, self.placed_s - self.arrived_s
-        prefilled = np.bincount(self.rank, self.prompt_tokens - self.cached_tokens, self.ranks)
+        prefilled = np.bincount(self.prefill_rank, self.prompt_tokens - self.cached_tokens, self.ranks)
         return {
             "requests": len(self.rank),
             "hit_rate": float(self.cached_tokens.sum() / self.prompt_tokens.sum()),

@@ -11,12 +11,15 @@ from random import Random
 import numpy as np
 
 from adp_policies import IntArray
+from adp_policies.legs import Leg
 from adp_policies.spec import PolicySpec
 from adp_router.cache.keys import Prompt
 from adp_router.cache.table import BYTES_PER_BLOCK, BlockTable
 from adp_router.config.schema import PoolConfig
+from adp_router.config.transfer import PROTOCOLS
 from adp_router.dispatch.dispatcher import Dispatcher
 from adp_router.dispatch.jobs import Job
+from adp_router.dispatch.pairs import decode_leg
 from adp_router.fleet.fleet import Fleet
 from adp_router.fleet.matching import ProbeReport
 from adp_router.fleet.reusing import BRANCH
@@ -53,19 +56,21 @@ class Simulation:
         """
         self._names_sessions, self._sees_reuse = names_sessions, sees_reuse
         self._schedule = Schedule(arrivals, closed_loop=closed_loop, users=users)
-        self.replicas = [model.Replica(fleet) for _ in range(fleet.replicas)]
+        self.replicas = [model.Replica(spec) for _, spec in fleet.members()]
         self._spec = fleet
         self._arrivals = arrivals
         blocks = min(2 * sum(len(arrival.keys) for arrival in arrivals) + 1, _MAX_TABLE_BLOCKS)
         self._fleet = _fleet(fleet, policy, BlockTable(blocks * BYTES_PER_BLOCK))
         self._dispatcher = Dispatcher(self._fleet, Random(seed))
-        self._places = [(replica, rank) for replica in self.replicas for rank in range(fleet.ranks)]
+        self._places = [(replica, rank) for replica in self.replicas for rank in range(replica.spec.ranks)]
         self._work: dict[Job, model.Job] = {}
         """Of the jobs that wait in the router."""
         self._jobs: dict[model.Job, Job] = {}
         self._outcome = Outcomes.empty(arrivals, len(self._places))
         self._place_of: dict[Job, int] = {}
         """In `arrivals`."""
+        self._decode_of: dict[Job, Job] = {}
+        """Where both legs are placed at once."""
         self._arrived = 0
         self._nothing_pending = np.zeros(len(self._places), np.int64)
 
@@ -81,9 +86,8 @@ class Simulation:
             if now_s > end_s or now_s == math.inf:
                 return
             is_stirred = False
-            for replica in self.replicas:
-                for report in replica.advance(now_s):
-                    is_stirred |= self._hear(report)
+            for report in [report for replica in self.replicas for report in replica.advance(now_s)]:
+                is_stirred |= self._hear(report)
             if now_s == arrival_s:
                 self._arrive(self._schedule.pop(), now_s, on_progress)
             elif not (is_stirred and self._work) and now_s < dispatcher.due_s:
@@ -98,6 +102,7 @@ class Simulation:
         prompt.length = arrival.prompt_tokens
         conversation = arrival.session if self._names_sessions and arrival.names_session else None
         job = Job(prompt=prompt, arrived_s=now_s, streams=arrival.streams, conversation=conversation)
+        job.may_pair = self._fleet.split is not None
         self._place_of[job], self._outcome.arrived_s[at] = at, now_s
         self._work[job] = model.Job(arrival.keys.tolist(), arrival.prompt_tokens, arrival.output_tokens)
         if self._spec.reuse is not None:
@@ -111,22 +116,49 @@ class Simulation:
         admitted = self._dispatcher.admit(now_s)
         if not admitted:
             return
+        self._probe({job: self._work[job] for job in admitted})
+        for job in self._dispatcher.bind(admitted, now_s):
+            work = self._work.pop(job)
+            if job.leg is Leg.PREFILL:
+                work.output_tokens = 1
+                if PROTOCOLS[self._spec.transfer.protocol].is_concurrent:
+                    self._decode_of[job] = self._place_decode(job, work, now_s)
+            self._submit(job, work, now_s)
+
+    def _probe(self, jobs: dict[Job, model.Job]) -> None:
         self._fleet.kv_usage[:] = [replica.kv_usage(rank) for replica, rank in self._places]
-        for job in admitted:
-            keys, tokens = self._work[job].keys, job.prompt.length - 1
-            matched = np.array([replica.match(rank, keys, tokens) for replica, rank in self._places])
-            reuse = None if self._spec.reuse is None else self._reuse(self._work[job])
+        for job, work in jobs.items():
+            matched = np.array(
+                [replica.match(rank, work.keys, job.prompt.length - 1) for replica, rank in self._places]
+            )
+            reuse = None if self._spec.reuse is None else self._reuse(work)
             if reuse is not None and not self._sees_reuse:
                 matched, reuse = np.maximum(matched, reuse[BRANCH]), None
             if (shortlist := self._dispatcher.shortlist(job)) is not None:
                 matched *= shortlist
             job.report = ProbeReport(self._fleet.layout, matched, self._nothing_pending, None, reuse)
-        for job in self._dispatcher.bind(admitted, now_s):
-            assert job.lease is not None
-            work = self._work.pop(job)
-            self._jobs[work] = job
-            replica, rank = self._places[job.lease.rank.index]
-            replica.submit(work, rank, now_s)
+
+    def _submit(self, job: Job, work: model.Job, now_s: float) -> None:
+        assert job.lease is not None
+        self._jobs[work] = job
+        replica, rank = self._places[job.lease.rank.index]
+        replica.submit(work, rank, now_s)
+
+    def _place_decode(self, prefill: Job, work: model.Job, now_s: float) -> Job:
+        job = decode_leg(prefill, streams=self._arrivals[self._place_of[prefill]].streams)
+        self._probe({job: work})
+        self._dispatcher.place_decode(prefill, job, now_s)
+        return job
+
+    def _hand_over(self, prefill: Job, done: model.Job, now_s: float) -> None:
+        assert prefill.lease is not None
+        job = self._decode_of.pop(prefill, None) or self._place_decode(prefill, done, now_s)
+        self._dispatcher.prefilled(prefill, job, now_s)
+        self._dispatcher.release(prefill, Usage(done.prompt_tokens, done.cached_tokens, 1), now_s)
+        self._place_of[job] = at = self._place_of.pop(prefill)
+        self._outcome.note_prefill(at, prefill.lease.rank.index, prefill.lease.placed_s, done)
+        work = model.Job(done.keys, done.prompt_tokens, self._arrivals[at].output_tokens, is_transferred=True)
+        self._submit(job, work, now_s)
 
     def _reuse(self, work: model.Job) -> IntArray:
         tokens = work.prompt_tokens - 1
@@ -139,6 +171,9 @@ class Simulation:
             self._dispatcher.first_token(job, report.time)
         for work in report.finished:
             job = self._jobs.pop(work)
+            if job.leg is Leg.PREFILL:
+                self._hand_over(job, work, report.time)
+                continue
             assert job.lease is not None
             at = self._place_of.pop(job)
             self._schedule.answered(at, report.time)
@@ -149,9 +184,14 @@ class Simulation:
 
 
 def _fleet(spec: model.FleetSpec, policy: PolicySpec, table: BlockTable) -> Fleet:
-    shared = {"ranks": spec.ranks, "lockstep": spec.lockstep, "cache": {"source": "probe"}}
-    endpoints = [{"url": f"http://replica-{number}.invalid", **shared} for number in range(spec.replicas)]
+    shared = {"engine": "openai", "lockstep": spec.lockstep, "cache": {"source": "probe"}}
+    endpoints = [
+        {"url": f"http://replica-{number}.invalid", "role": role, "ranks": replica.ranks, **shared}
+        for number, (role, replica) in enumerate(spec.members())
+    ]
     pool = {"model": _MODEL, "endpoints": endpoints, "policy": policy, "max_probes": spec.max_probes}
+    if spec.prefill is not None:
+        pool["transfer"] = {"protocol": spec.transfer.protocol, "conditional": spec.transfer.conditional}
     fleet = Fleet(PoolConfig.model_validate(pool), table)
     for endpoint in fleet.endpoints:
         endpoint.outage, endpoint.block_size = None, spec.block_size

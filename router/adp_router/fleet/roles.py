@@ -1,0 +1,57 @@
+"""The ranks of a pool that splits prefill from decode, by what each may be given."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+import numpy as np
+
+from adp_policies import BoolArray
+from adp_router.config.schema import PoolConfig
+from adp_router.config.transfer import BOOTSTRAP_PORT, PROTOCOLS, Protocol, ProtocolName, TransferConfig, usual_protocol
+from adp_router.config.values import HostPort
+from adp_router.fleet.ranks import Rank
+
+
+class Split(NamedTuple):
+    name: ProtocolName
+    protocol: Protocol
+    config: TransferConfig
+    prefills: BoolArray
+    decodes: BoolArray
+    both: BoolArray
+    wholes: BoolArray
+    """Those that take a request alone where that is cheaper, or where it cannot be split."""
+    stand_ins: BoolArray
+    """Those that can, if they have to."""
+
+
+def lay_out_split(config: PoolConfig, ranks: Sequence[Rank], earlier: Split | None) -> Split | None:
+    """None for a pool whose ranks all serve whole requests.
+
+    Engines that all tell of one role do not split their pool, as something in front of the router then pairs them.
+    """
+    roles = {rank.role for rank in ranks}
+    is_told = roles >= {"prefill", "decode"} or (earlier is not None and roles != {"both"})
+    if not (config.declares_split or is_told):
+        return None
+    transfer = config.transfer or TransferConfig()
+    told = (rank.server.protocol for rank in ranks if rank.server.protocol and rank.role != "both")
+    name = transfer.protocol or next(told, None) or (earlier and earlier.name) or usual_protocol(config.dialect)
+    protocol = PROTOCOLS[name]
+    prefills, decodes, both = (
+        np.array([rank.role == role for rank in ranks], np.bool_) for role in ("prefill", "decode", "both")
+    )
+    if not protocol.serves_whole:
+        return Split(name, protocol, transfer, prefills, decodes, both, both, both)
+    wholes, everyone = decodes | both, np.ones_like(both)
+    if decodes.any() and not prefills.any():
+        return Split(name, protocol, transfer, both, decodes, both, wholes, everyone)
+    return Split(name, protocol, transfer, prefills, wholes, both, wholes, everyone)
+
+
+def bootstrap_of(rank: Rank) -> HostPort:
+    """Where decode ranks ask about a prefill rank."""
+    config, server = rank.endpoint.config, rank.server
+    host = config.bootstrap_host or server.bootstrap_host or urlsplit(config.url).hostname or ""
+    return HostPort(host, config.bootstrap_port or server.bootstrap_port or BOOTSTRAP_PORT)

@@ -1,0 +1,66 @@
+"""What the scheduler keeps of one request, through all its attempts."""
+
+from dataclasses import dataclass
+
+from adp_router.dispatch.jobs import Job
+from adp_router.health.outliers import Failure
+from adp_router.messages.placement import PlacementRequest
+from adp_router.messages.results import Outcome, Result, Usage
+from adp_router.scheduler.pool import Pool
+from adp_router.scheduler.trials import Entry
+
+
+@dataclass(slots=True)
+class Attempts:
+    request: PlacementRequest
+    pool: Pool
+    job: Job | None = None
+    """That of the attempt which is under way. Of a pair: its prefill leg, until its decode leg has a rank."""
+    prefill: Job | None = None
+    """Set while the attempt is a pair, also after this leg has ended."""
+    prefill_usage: Usage | None = None
+    """Set once that leg has answered."""
+    failures: tuple[Failure, ...] = ()
+    failed_transfers: int = 0
+    has_failed_midway: bool = False
+    why: str | None = None
+    held_s: float | None = None
+    cached_tokens: int | None = None
+    entry: Entry | None = None
+    """Set if its pool has arms."""
+
+    def enter(self, pool: Pool, job: Job) -> None:
+        """Its first pool, or one that a reload has put in that one's place. It leaves the old pool's experiment."""
+        if self.entry is not None:
+            self.entry.trial.finish(self.entry, None, self.pool.unix_s)
+        self.pool = pool
+        self.entry = None if pool.trial is None else pool.trial.enter(self.request, job, pool.unix_s)
+
+    def running(self) -> list[Job]:
+        """The jobs that a rank is working on."""
+        is_prefilling = self.prefill is not None and self.prefill is not self.job and self.prefill_usage is None
+        jobs = (self.prefill, self.job) if is_prefilling else (self.job,)
+        return [job for job in jobs if job is not None and job.lease is not None]
+
+    def ended_by(self, outcome: Outcome) -> Job:
+        """The job that the outcome tells of. A decode leg that is still waiting for its prefill is not late."""
+        job, prefill = self.job, self.prefill
+        assert job is not None
+        if prefill is None or job.lease is None:
+            return job
+        if outcome.result in (Result.CLIENT_LEFT, Result.RECALLED, Result.TIMEOUT):
+            return prefill if job.lease.awaits_prefill and not job.lease.rank.is_stalled else job
+        return prefill if outcome.is_of_prefill else job
+
+    def convict(self) -> None:
+        """The present attempt serves, so the request was not at fault in the earlier ones.
+
+        Of a failed transfer, a rank that is in this attempt too is cleared.
+        """
+        scope, outliers = self.request.prompt.scope, self.pool.outliers
+        serving = {job.lease.rank for job in (self.prefill, self.job) if job is not None and job.lease is not None}
+        cleared = [one for one in self.failures if one.result is Result.TRANSFER_FAILED and one.rank in serving]
+        outliers.weigh(cleared, had_no_retry=False)
+        guilty = [failure for failure in self.failures if failure not in cleared]
+        outliers.convict(guilty, self.request.route, scope.adapter or scope.model)
+        self.failures = ()

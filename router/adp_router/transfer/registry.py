@@ -1,0 +1,14 @@
+"""The adapters by their protocol's name."""
+
+from adp_router.config.transfer import ProtocolName
+from adp_router.transfer.base import Adapter
+from adp_router.transfer.sglang import Rooms
+from adp_router.transfer.trtllm import ContextFirst
+from adp_router.transfer.vllm import Mooncake, Nixl
+
+ADAPTERS: dict[ProtocolName, type[Adapter]] = {
+    "nixl": Nixl,
+    "mooncake": Mooncake,
+    "sglang": Rooms,
+    "trtllm": ContextFirst,
+}
