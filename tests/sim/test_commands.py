@@ -12,6 +12,7 @@ import aiohttp
 import psutil
 import pytest
 import typer
+import yaml
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 from typer.testing import CliRunner
@@ -23,6 +24,7 @@ from adp_router.config.load import load_config
 from adp_router.sim.demo.deployment import deployment
 from adp_router.sim.demo.traffic import DemoError, make_chats, send_chats
 from tests.sim.calls import cached_tokens
+from tests.support.routers import ids, running
 from tests.support.waiting import until
 
 
@@ -61,6 +63,18 @@ async def test_emulate_prints_a_configuration_for_itself_and_stops_cleanly(tmp_p
     assert [(endpoint.url, endpoint.ranks, endpoint.source) for endpoint in pool.endpoints] == [(url, 2, source)]
 
 
+async def test_emulate_starts_both_sides_of_a_split_fleet(tmp_path):
+    (tmp_path / "fleet.yaml").write_text("{ranks: 3, prefill: {ranks: 2}, transfer: {conditional: false}}")
+    options = ["--listen=127.0.0.1:0", "--fleet=fleet.yaml", "--speed=inf", "--events-port=0"]
+    with command("emulate", *options, folder=tmp_path) as run:
+        assert "3 emulated decode ranks" in run.stderr.readline()
+        assert "2 emulated prefill ranks" in run.stderr.readline()
+        printed = yaml.safe_load(os.read(run.stdout.fileno(), 2**16))
+        async with running(**printed) as router:
+            reply = await router.complete(ids(600))
+            assert (reply.headers["x-adp-prefill-rank"][:-1], reply.rank[:-1]) == ("prefill/", "decode/")
+
+
 async def test_emulate_serves_a_fleet_file_and_flags_replace_its_keys(tmp_path):
     (tmp_path / "fleet.yaml").write_text("{replicas: 2, ranks: 8, block_size: 4, lockstep: true}")
     options = ["--listen=127.0.0.1:0", "--fleet=fleet.yaml", "--ranks=3", "--speed=inf"]
@@ -78,6 +92,8 @@ async def test_emulate_serves_a_fleet_file_and_flags_replace_its_keys(tmp_path):
         (emulate, "--listen=8000"),
         (emulate, "--ranks=0"),
         (emulate, "--reuse=all"),
+        (emulate, "--role=encode"),
+        (emulate, "--protocol=mooncake"),
         (emulate, "--speed=nan"),
         (emulate, "--cache-blocks=0"),
         (emulate, "--events-port=65535"),

@@ -112,6 +112,16 @@ class StreamOptions(BaseModel):
     include_usage: bool | None = False
 
 
+class TransferParams(BaseModel):
+    do_remote_decode: bool | None = False
+    do_remote_prefill: bool | None = False
+    remote_engine_id: str | None = None
+    remote_request_id: str | None = None
+    remote_host: str | None = Field(None, pattern=r"^[\w.:-]+$")
+    remote_port: int | None = None
+    remote_prefill_cached_tokens: int | None = None
+
+
 class Sampling(BaseModel):
     model: str | None = None
     max_tokens: int | None = None
@@ -122,6 +132,7 @@ class Sampling(BaseModel):
     stream_options: StreamOptions | None = None
     cache_salt: str | None = None
     return_token_ids: bool | None = False
+    kv_transfer_params: TransferParams | None = None
 
     @property
     def token_limit(self) -> int | None:
@@ -164,6 +175,11 @@ class CompletionBody(Text, Sampling):
 class TokenizeBody(BaseModel):
     model: str | None = None
     messages: Any = None
+
+
+class ReadBody(BaseModel):
+    engine_id: str
+    request_id: str
 
 
 class ProbeBody(BaseModel):

@@ -1,9 +1,10 @@
 """The part of vLLM's Prometheus page that tells of load and cache."""
 
 from adp_router.sim.emulator.engine import Engine
+from adp_router.sim.emulator.transfers import EXPIRED, FAILED, READS, Connector
 
 
-def metrics_page(engine: Engine, model: str, only_rank: int | None) -> str:
+def metrics_page(engine: Engine, connector: Connector | None, model: str, only_rank: int | None) -> str:
     spec = engine.replica.spec
     model = model.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
     samples: dict[str, list[str]] = {}
@@ -22,6 +23,9 @@ def metrics_page(engine: Engine, model: str, only_rank: int | None) -> str:
             "prompt_tokens_cached_total": state.cached_tokens,
             "generation_tokens_total": state.generated_tokens,
         }
+        if connector is not None:
+            values["kv_cache_usage_perc"] = min(load.kv_usage + connector.held_blocks(rank) / spec.cache_blocks, 1)
+            values |= {f"nixl_{name}": connector.counts[rank, name] for name in (READS, FAILED, EXPIRED)}
         for name, value in values.items():
             samples.setdefault(name, []).append(f'{{engine="{rank}",model_name="{model}"}} {float(value)}')
         config = {
@@ -35,6 +39,6 @@ def metrics_page(engine: Engine, model: str, only_rank: int | None) -> str:
         samples.setdefault("cache_config_info", []).append(f"{{{labels}}} 1.0")
     lines = []
     for name, series in samples.items():
-        lines.append(f"# TYPE vllm:{name} {'counter' if name.endswith('_total') else 'gauge'}")
+        lines.append(f"# TYPE vllm:{name} {'counter' if name.endswith(('_total', '_count')) else 'gauge'}")
         lines += [f"vllm:{name}{sample}" for sample in series]
     return "\n".join(lines) + "\n"

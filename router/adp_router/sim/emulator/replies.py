@@ -67,10 +67,14 @@ class Reply:
         return self._generation.tokens[: self._generation.prompt_tokens] if self._body.return_token_ids else None
 
     def _usage(self) -> dict[str, Any]:
-        generation = self._generation
+        generation, params = self._generation, self._body.kv_transfer_params
+        cached_tokens = generation.cached_tokens
+        if generation.is_transferred and params is not None:
+            told = params.remote_prefill_cached_tokens
+            cached_tokens = generation.prompt_tokens - 1 if told is None else told
         return {
             "prompt_tokens": generation.prompt_tokens,
             "total_tokens": generation.prompt_tokens + generation.output_tokens,
             "completion_tokens": generation.output_tokens,
-            "prompt_tokens_details": {"cached_tokens": generation.cached_tokens},
+            "prompt_tokens_details": {"cached_tokens": cached_tokens},
         }

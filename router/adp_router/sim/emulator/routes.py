@@ -10,14 +10,17 @@ from typing import Any, TypeVar
 
 from aiohttp import web
 
+from adp_router.config.values import HostPort
 from adp_router.sim.emulator.bodies import (
     MAX_MODEL_LEN,
     ChatBody,
     CompletionBody,
     Conversation,
     ProbeBody,
+    ReadBody,
     Text,
     TokenizeBody,
+    TransferParams,
 )
 from adp_router.sim.emulator.engine import Engine
 from adp_router.sim.emulator.errors import ApiError, answer_errors, json_reply, parse
@@ -25,6 +28,7 @@ from adp_router.sim.emulator.events import Publisher
 from adp_router.sim.emulator.metrics import metrics_page
 from adp_router.sim.emulator.replies import DONE, Reply, event
 from adp_router.sim.emulator.sequences import Generation, Namespace, block_hashes, windows
+from adp_router.sim.emulator.transfers import READ_ROUTE, Connector
 
 RANK_HEADER = "x-emulated-rank"
 _EVENT_STREAM = {"content-type": "text/event-stream; charset=utf-8"}
@@ -41,15 +45,30 @@ async def _read(request: web.Request, reader: Callable[[bytes], Result]) -> Resu
     return reader(raw) if len(raw) <= _INLINE_BODY_BYTES else await asyncio.to_thread(reader, raw)
 
 
+async def _server_info(connector: Connector, request: web.Request) -> web.Response:
+    return json_reply({"vllm_config": {"kv_transfer_config": connector.config}, "vllm_env": {}, "system_env": {}})
+
+
+async def _give_blocks(connector: Connector, request: web.Request) -> web.Response:
+    return json_reply(connector.give(parse(ReadBody, await request.read())))
+
+
 class Routes:
     def __init__(
-        self, engine: Engine, publisher: Publisher | None, model: str, adapters: Sequence[str], only_rank: int | None
+        self,
+        engine: Engine,
+        publisher: Publisher | None,
+        connector: Connector | None,
+        model: str,
+        adapters: Sequence[str],
+        only_rank: int | None,
     ) -> None:
         """With `only_rank`, that rank serves every request, and the metrics are its own."""
         self._only_rank = only_rank
         self._engine = engine
         self._spec = engine.replica.spec
         self._publisher = publisher
+        self._connector = connector
         self._model = model
         self._adapters = adapters
 
@@ -64,12 +83,19 @@ class Routes:
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/metrics", self._metrics)
         app.router.add_get("/kv_event_sources", self._event_sources)
+        if self._connector is not None:
+            app.router.add_get("/server_info", partial(_server_info, self._connector))
+            app.router.add_post(READ_ROUTE, partial(_give_blocks, self._connector))
         return app
 
     async def _generate(self, shape: type[ChatBody | CompletionBody], request: web.Request) -> web.StreamResponse:
         body, generation = await _read(request, partial(self._prepare, shape))
+        connector, params = self._connector, body.kv_transfer_params or TransferParams()
+        where = HostPort(*request.get_extra_info("sockname", ("", 0))[:2])
         try:
             rank = self._rank(request)
+            if connector is not None and params.do_remote_prefill:
+                generation = self._transferred(generation, await connector.fetch(params, rank))
         except ApiError as error:
             if not body.stream:
                 raise
@@ -87,9 +113,19 @@ class Routes:
                         sent = end
                 return stream
             await generation.made_more_than(generation.output_tokens - 1)
-        response = json_reply(reply.whole())
+        whole = reply.whole()
+        if connector is not None:
+            whole["kv_transfer_params"] = connector.hold(generation, where) if params.do_remote_decode else None
+        response = json_reply(whole)
         response.headers[RANK_HEADER] = str(rank)
         return response
+
+    def _transferred(self, generation: Generation, digest: int) -> Generation:
+        if digest != generation.digest:
+            prompt = generation.tokens[: generation.prompt_tokens]
+            generation = Generation.of(generation.namespace, prompt, generation.output_tokens, self._spec, digest)
+        generation.is_transferred = True
+        return generation
 
     def _prepare(
         self, shape: type[ChatBody | CompletionBody], raw: bytes
@@ -176,7 +212,7 @@ class Routes:
         return json_reply({"object": "list", "data": cards})
 
     async def _metrics(self, request: web.Request) -> web.Response:
-        return web.Response(text=metrics_page(self._engine, self._model, self._only_rank))
+        return web.Response(text=metrics_page(self._engine, self._connector, self._model, self._only_rank))
 
     async def _event_sources(self, request: web.Request) -> web.Response:
         publisher = self._publisher

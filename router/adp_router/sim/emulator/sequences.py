@@ -52,19 +52,25 @@ class Generation(Job):
     """The prompt, then as much of the reply as a cache could hold."""
     words: list[tuple[int, str]]
     """The reply repeats these ids and texts."""
+    digest: int
+    """Of the prompt, or of what a transfer brought in its place."""
     made: int = 0
     progress: asyncio.Event = field(default_factory=asyncio.Event)
 
     @classmethod
-    def of(cls, namespace: Namespace, prompt: list[int], output_tokens: int, spec: FleetSpec) -> "Generation":
+    def of(
+        cls, namespace: Namespace, prompt: list[int], output_tokens: int, spec: FleetSpec, digest: int | None = None
+    ) -> "Generation":
         """The reply depends on the prompt alone, as under greedy sampling."""
-        choose = random.Random(xxh64_intdigest(_pack(prompt)))
-        words = choose.choices(word_tokens(), k=min(output_tokens, _REPLY_PERIOD))
+        digest = xxh64_intdigest(_pack(prompt)) if digest is None else digest
+        words = random.Random(digest).choices(word_tokens(), k=min(output_tokens, _REPLY_PERIOD))
         kept = min(output_tokens, spec.cache_blocks * spec.block_size)
         tokens = [*prompt, *islice(cycle(token for token, _ in words), kept)]
         keys = block_hashes(namespace, _pack(tokens), spec)
         moving = windows(namespace, _pack(prompt), spec) if spec.reuse else ()
-        return cls(keys, len(prompt), output_tokens, moving, namespace=namespace, tokens=tokens, words=words)
+        return cls(
+            keys, len(prompt), output_tokens, moving, namespace=namespace, tokens=tokens, words=words, digest=digest
+        )
 
     def word(self, at: int) -> tuple[int, str]:
         return self.words[at % len(self.words)]

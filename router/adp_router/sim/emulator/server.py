@@ -3,22 +3,27 @@
 import asyncio
 import os
 import socket
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from typing import Self
 
-from aiohttp import web
+from aiohttp import ClientSession, ClientTimeout, web
 
+from adp_router.config.transfer import Role
 from adp_router.config.values import HostPort
 from adp_router.sim.emulator.engine import Engine
 from adp_router.sim.emulator.events import Publisher
 from adp_router.sim.emulator.routes import Routes
+from adp_router.sim.emulator.transfers import Connector
 from adp_router.sim.model import Change, FleetSpec, ReuseSpec
 from adp_router.sim.tokenizer import word_tokens
 
 DEFAULT_FLEET = FleetSpec(ranks=4, block_size=16, cache_blocks=4096)
 
 _KEEP_ALIVE_S = 5.0  # as vLLM's
+_LEASE_S = 30.0  # likewise
+_READ_TIMEOUT_S = 30.0
 _CLOSE_TIMEOUT_S = 0.01
 _BACKLOG = 2048
 
@@ -32,6 +37,8 @@ class Emulator:
     It serves one replica of `fleet`, or else 4 ranks with 4,096 blocks of 16 tokens. `ranks`, `block_size`,
     `cache_blocks`, `lockstep` and `reuse` replace the fleet's keys of those names. With `rank_ports`, each rank also
     has a free port of its own, as under vLLM's external load balancing.
+
+    With a `role` it has vLLM's NixlConnector, whose leases run by `clock` at any speed.
     """
 
     def __init__(
@@ -52,6 +59,8 @@ class Emulator:
         events_port: int | None = None,
         replay_port: int | None = None,
         replay_batches: int = 10_000,
+        role: Role | None = None,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         if not speed > 0:
             raise ValueError("the speed must be more than 0")
@@ -60,10 +69,13 @@ class Emulator:
         cache = {"block_size": block_size, "cache_blocks": cache_blocks, "reuse": reuse}
         given = {"ranks": ranks, "lockstep": lockstep, **cache}
         fleet = fleet or DEFAULT_FLEET
-        keys = dict(fleet) | {"replicas": 1, "speeds": fleet.speeds[: ranks or None]}
+        _, member = fleet.members()[0 if role == "prefill" else -1]
+        keys = dict(member) | {"speeds": fleet.speeds[: ranks or member.ranks]}
         self.spec = FleetSpec.model_validate(keys | {key: value for key, value in given.items() if value is not None})
         """The model that `start` will serve."""
         self.model = model
+        self.role = role
+        self._clock = clock
         self._adapters = tuple(adapters)
         self._speed = speed
         self._address = HostPort(host, port)
@@ -73,6 +85,7 @@ class Emulator:
         self._replay_batches = replay_batches
         self._engine = Engine(self.spec, speed, self._publish)
         self._publisher: Publisher | None = None
+        self._connector: Connector | None = None
         self._cleanup = AsyncExitStack()
 
     @property
@@ -114,6 +127,9 @@ class Emulator:
                 self._events_port, self._replay_port = self._publisher.events_port, self._publisher.replay_port
             self._engine = Engine(self.spec, self._speed, self._publish)
             cleanup.callback(self._engine.stop)
+            if self.role is not None:
+                session = await cleanup.enter_async_context(ClientSession(timeout=ClientTimeout(_READ_TIMEOUT_S)))
+                self._connector = Connector(self.role, self.spec, session, _LEASE_S, self._clock)
             await self._serve(listener, None, cleanup)
             for rank, address in enumerate(self._rank_addresses):
                 listener = cleanup.enter_context(await _listen(address))
@@ -134,7 +150,7 @@ class Emulator:
 
     async def _serve(self, listener: socket.socket, only_rank: int | None, cleanup: AsyncExitStack) -> None:
         runner = web.AppRunner(
-            Routes(self._engine, self._publisher, self.model, self._adapters, only_rank).application(),
+            Routes(self._engine, self._publisher, self._connector, self.model, self._adapters, only_rank).application(),
             access_log=None,
             handler_cancellation=True,
             keepalive_timeout=_KEEP_ALIVE_S,
