@@ -2,22 +2,18 @@
 
 import asyncio
 import math
-import os
-import shutil
-import subprocess
 from contextlib import asynccontextmanager
 
 import pytest
 
 from adp_router.sim.emulator import Emulator
-from tests.support.paths import ROOT
+from tests.support.first_release import first_release
 from tests.support.processes import serving
 from tests.support.routers import configuration, ids, running, through
 from tests.support.stubs import never
 from tests.support.topologies import ADAPTER, BASE, FAILING_REPLIES, answering, await_states, engine, serve, states
 from tests.support.waiting import until
 
-RELEASE = "8f088e7"
 SOON_FROZEN = {"timeout": "2s", "down_after": 1, "eject_after": 1000}
 IN_TURN = {"model": BASE, "policy": "round-robin"}
 TENANTS = {"secret": "a-long-secret", "keys": [{"name": "acme", "api_key": "acme-key"}]}
@@ -25,15 +21,7 @@ TENANTS = {"secret": "a-long-secret", "keys": [{"name": "acme", "api_key": "acme
 
 @pytest.fixture(scope="module")
 def released(tmp_path_factory):
-    """The environment in which Python imports the release."""
-    folder = tmp_path_factory.mktemp("release")
-    git, tar = shutil.which("git"), shutil.which("tar")
-    archive = subprocess.run(
-        [git, "archive", RELEASE, "router", "policies"], cwd=ROOT, capture_output=True, check=False
-    )
-    assert not archive.returncode, f"these tests need the repository's history: {archive.stderr.decode()}"
-    subprocess.run([tar, "-x", "-C", folder], input=archive.stdout, check=True)
-    return os.environ | {"PYTHONPATH": f"{folder / 'router'}:{folder / 'policies'}"}
+    return first_release(tmp_path_factory.mktemp("release"))
 
 
 @pytest.fixture(params=["front", "sidecar"])

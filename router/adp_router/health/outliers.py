@@ -38,6 +38,8 @@ class Failure(NamedTuple):
     result: Result
     is_open: bool = False
     """It counts against the rank until the request's end shows whose fault it was."""
+    partner: Rank | None = None
+    """The other rank of a failed transfer, if a retry with it would tell which of the two is at fault."""
 
 
 @dataclass(slots=True)

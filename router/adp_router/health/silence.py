@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import NamedTuple
 
+from adp_policies.legs import Leg
 from adp_router.dispatch.jobs import Job, Lease
 from adp_router.fleet.fleet import Fleet
 from adp_router.fleet.health import State
@@ -38,6 +39,7 @@ class _Wait(NamedTuple):
     streams: bool
     is_proof: bool
     """No long reply could explain it."""
+    is_prefill: bool
 
 
 @dataclass(slots=True)
@@ -55,18 +57,19 @@ class SilenceDetector:
         self._fleet = fleet
         self._outliers = outliers
         self._signs: defaultdict[Rank, _Signs] = defaultdict(_Signs)
-        self._usual = _Usual(), _Usual()
+        self._usual = {leg: (_Usual(), _Usual()) for leg in Leg}
         """Of whole replies, and of streams."""
-        self._last_answered_s = -inf
-        """When the latest request that has been answered was placed."""
+        self._last_answered_s = [-inf, -inf]
+        """When the latest request that has been answered was placed, and the latest prefill leg. Neither kind tells of
+        the other's ranks: each answer of a prefill rank is followed by one of a decode rank."""
 
     def answered(self, job: Job, lease: Lease, now_s: float) -> None:
-        usual = self._usual[job.streams]
+        usual, is_prefill = self._usual[job.leg][job.streams], job.leg is Leg.PREFILL
         usual.wait_s = max(now_s - lease.placed_s, usual.wait_s * _KEPT_BY_AN_ANSWER, 1e-6)
         usual.uncached_tokens = max(lease.uncached_tokens, usual.uncached_tokens * _KEPT_BY_AN_ANSWER)
         output_tokens = job.max_output_tokens or _UNLIMITED_OUTPUT_TOKENS
         usual.output_tokens = max(output_tokens, usual.output_tokens * _KEPT_BY_AN_ANSWER)
-        self._last_answered_s = max(lease.placed_s, self._last_answered_s)
+        self._last_answered_s[is_prefill] = max(lease.placed_s, self._last_answered_s[is_prefill])
         self.heard(lease.rank, now_s)
 
     def heard(self, rank: Rank, now_s: float) -> None:
@@ -137,7 +140,7 @@ class SilenceDetector:
             needed, limit_s = 1, _LATE_AFTER_S + prefill_s
         if len(waits) < needed:
             limit_s *= needed if any(wait.streams for wait in waits) else inf
-        return quiet_s > limit_s and self._last_answered_s >= from_s
+        return quiet_s > limit_s and any(self._last_answered_s[wait.is_prefill] >= from_s for wait in waits)
 
     def _late_wait(self, job: Job, lease: Lease, now_s: float) -> _Wait | None:
         if now_s - lease.placed_s <= _LATE_AFTER_S:
@@ -145,7 +148,8 @@ class SilenceDetector:
         expected_s = self._expected_s(job, lease)
         if now_s - lease.placed_s <= expected_s:
             return None
-        return _Wait(lease.placed_s, now_s, expected_s, job.streams, self._is_proof(job, lease, now_s))
+        is_proof = self._is_proof(job, lease, now_s)
+        return _Wait(lease.placed_s, now_s, expected_s, job.streams, is_proof, job.leg is Leg.PREFILL)
 
     def _is_proof(self, job: Job, lease: Lease, now_s: float) -> bool:
         """A reply that is being made shows in a stream or in the KV cache, and has an end."""
@@ -154,14 +158,14 @@ class SilenceDetector:
 
     def _expected_s(self, job: Job, lease: Lease) -> float:
         """The most that peers have lately taken, and more for a longer prompt or reply than theirs."""
-        usual = self._usual[job.streams]
+        usual = self._usual[job.leg][job.streams]
         if not usual.wait_s:
             return inf
         longer = 1 if job.streams else (job.max_output_tokens or _UNLIMITED_OUTPUT_TOKENS) / usual.output_tokens
         return usual.wait_s * max(longer, 1) + self._extra_prefill_s(job, lease)
 
     def _extra_prefill_s(self, job: Job, lease: Lease) -> float:
-        extra_tokens = max(lease.uncached_tokens - self._usual[job.streams].uncached_tokens, 0)
+        extra_tokens = max(lease.uncached_tokens - self._usual[job.leg][job.streams].uncached_tokens, 0)
         return max(
             extra_tokens / _SLOWEST_PREFILL_TOKENS_PER_S, 2 * lease.work_s * extra_tokens / lease.uncached_tokens
         )

@@ -28,6 +28,8 @@ class Result(StrEnum):
     """The connection broke before the reply's body."""
     CUT = auto()
     """The connection broke within it."""
+    STALE = auto()
+    """A connection that had been idle closed at once. Any request but a leg of a pair is simply sent again."""
     TIMEOUT = auto()
     RECALLED = auto()
     """The router took the request back from a rank that had stopped answering."""
@@ -90,6 +92,7 @@ RULES = {
     Result.UNREACHABLE: Rule(Retry.OTHER_SERVER, Cost.NOTHING, Blame.RANK, "connect"),
     Result.RESET: Rule(Retry.SAME_RANK, Cost.ATTEMPT_AND_BUDGET, Blame.IF_SERVED_OR_UNTESTED, "reset"),
     Result.CUT: Rule(Retry.OTHER_RANK, Cost.ATTEMPT_AND_BUDGET, Blame.IF_SERVED_OR_UNTESTED, "reset"),
+    Result.STALE: Rule(Retry.SAME_RANK, Cost.NOTHING, Blame.NOBODY, "stale_connection"),
     Result.TIMEOUT: Rule(Retry.OTHER_SERVER, Cost.ATTEMPT_AND_BUDGET, Blame.RANK, "timeout"),
     Result.RECALLED: Rule(Retry.OTHER_RANK, Cost.NOTHING, Blame.NOBODY, "timeout"),
     Result.REFUSED: Rule(Retry.OTHER_RANK, Cost.NOTHING, Blame.UNPROVEN, "refused"),
@@ -153,6 +156,6 @@ def says_more(later: Result, earlier: Result) -> bool:
     """Of two failures, whether the client should be told the later. An engine that tried has more to say."""
 
     def weight(result: Result) -> int:
-        return 0 if result in _UNSENT else 1 if result is Result.RESPONSE_ELSEWHERE else 2
+        return 0 if result in _UNSENT or result is Result.STALE else 1 if result is Result.RESPONSE_ELSEWHERE else 2
 
     return weight(later) >= weight(earlier)

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from functools import lru_cache
+from math import inf
 from urllib.parse import quote, unquote
 
 from msgspec import Struct
@@ -22,7 +23,9 @@ _HELD = b"x-adp-held-ms"
 _RESULT_OF_CODE = {
     "upstream_unreachable": Result.UNREACHABLE,
     "upstream_failed": Result.RESET,
+    "upstream_closed": Result.STALE,
     "upstream_timeout": Result.TIMEOUT,
+    "transfer_failed": Result.TRANSFER_FAILED,
 }
 _TOLD = {result.encode(): result for result in (*_RESULT_OF_CODE.values(), Result.REFUSED)}
 _LEGS = {leg.encode(): leg for leg in Leg}
@@ -40,9 +43,11 @@ class FromPeer(Struct):
     priority: int
     choice: FrontChoice
     leg: Leg | None
+    lease_s: float
+    """For how long the transfer parameters in its body may still be sent on."""
 
 
-def write_request(lease: RankLease, router_id: str, request: PlacementRequest) -> bytes:
+def write_request(lease: RankLease, router_id: str, request: PlacementRequest, lease_s: float) -> bytes:
     text = f"{BARRED.decode()}: {','.join(request.barred_engines)}\r\n" if request.barred_engines else ""
     if lease.address.peer_token is None:
         return text.encode()
@@ -50,6 +55,8 @@ def write_request(lease: RankLease, router_id: str, request: PlacementRequest) -
         text += f"x-adp-adapter: {_quoted(adapter[:256])}\r\n"
     if lease.leg is not None:
         text += f"x-adp-leg: {lease.leg}\r\n"
+    if lease_s < inf:
+        text += f"x-adp-lease-ms: {int(lease_s * 1000)}\r\n"
     if lease.remote_id is not None:
         text += f"x-adp-rank-id: {_quoted(lease.remote_id)}\r\n"
     return (
@@ -90,7 +97,8 @@ def read_request(read: dict[bytes, bytes]) -> FromPeer | None:
     choice = FrontChoice(word(b"router"), count(b"rank"), rank_id, count(b"ticket", 2**64), matched_tokens, hold_s)
     priority = count(b"priority", 2 * _PRIORITY_OFFSET, b"%d" % _PRIORITY_OFFSET) - _PRIORITY_OFFSET
     streams, leg = bool(count(b"streams")), _LEGS.get(read.get(OURS + b"leg", b""))
-    return FromPeer(word(b"request-id"), model, adapter, prompt_tokens, streams, priority, choice, leg)
+    lease_s = count(b"lease-ms") / 1000 if b"x-adp-lease-ms" in read else inf
+    return FromPeer(word(b"request-id"), model, adapter, prompt_tokens, streams, priority, choice, leg, lease_s)
 
 
 def result_of_error(status: int, code: str) -> Result | None:

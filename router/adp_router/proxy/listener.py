@@ -15,6 +15,7 @@ from adp_router.messages.record import RequestRecord
 from adp_router.peer import legacy, table
 from adp_router.peer.headers import RESULT, result_of_error
 from adp_router.prompts.apis import Api
+from adp_router.proxy.calls import Caller
 from adp_router.proxy.delivery import Delivery
 from adp_router.proxy.relay import Relay
 from adp_router.proxy.replies import Relayed, json_reply, refusal
@@ -116,8 +117,8 @@ class Listener:
         context = RequestContext(record, api, request.raw_path, request.raw_headers, task=asyncio.current_task())
         if intake.tenants is not None:
             context.remote = request.remote
-        delivery = Delivery(request, context, self._relay, self._clock)
-        client = delivery.client
+        caller = Caller(request, context, self._relay, self._clock)
+        delivery, client = Delivery(caller), caller.client
         self._contexts.add(context)
         try:
             await phases.serve(context, delivery, intake, self._scheduler, self._clock)

@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+from msgspec import Raw
+
 from adp_router.config.transfer import ProtocolName
 from adp_router.messages.errors import RefusedError
 from adp_router.request.bodies import raw_fields
@@ -13,12 +15,12 @@ from adp_router.transfer.registry import ADAPTERS
 TRANSFER_FIELDS = frozenset(
     {
         *("kv_transfer_params", "ec_transfer_params", "disaggregated_params"),
-        *("bootstrap_host", "bootstrap_port", "bootstrap_room", "bootstrap_pair_key", "decode_tp_size"),
-        *("disagg_prefill_dp_rank", "routed_dp_rank", "data_parallel_rank"),
+        *("decode_tp_size", "disagg_prefill_dp_rank", "routed_dp_rank", "data_parallel_rank"),
     }
 )
 _HOLDERS = ("vllm_xargs", "sampling_params", "extra_args")
 """vLLM copies what these hold to where its connectors read."""
+_OBJECT_WITH_MEMBERS = re.compile(rb'[\s\0\xef\xbb\xbf\xfe\xff]*+\{[\s\0]*+"')  # in any encoding of JSON
 _TRANSFER_HEADERS = re.compile(
     rb"^(?:x-override-(?:bootstrap|disagg|routed)[\w-]*|x-trtllm-disagg-auth):[^\n]*\n", re.IGNORECASE | re.MULTILINE
 )
@@ -27,24 +29,24 @@ _TRANSFER_HEADERS = re.compile(
 def prepare_split(context: RequestContext, body: bytes, fields: dict[str, Any] | None, protocol: ProtocolName) -> bytes:
     """Gives the body to send, and tells the scheduler whether it can be split. Raises `RefusedError`."""
     context.headers.passed = _TRANSFER_HEADERS.sub(b"", context.headers.passed)
-    context.wanted.protocol, members = protocol, raw_fields(body)
-    if members is None and fields:
-        raise RefusedError(400, "cannot_split", "The request cannot be split, as its fields cannot be told apart.")
+    context.wanted.protocol = protocol
     if context.api is not None:
-        is_object = members is not None and fields is not None
-        context.wanted.obstacle = (
-            ADAPTERS[protocol].obstacle(context.api, fields or {}) if is_object else "no JSON object"
-        )
-    return body if members is None or (kept := _stripped(members, len(_HOLDERS))) is None else join_members(kept)
+        context.wanted.obstacle = ADAPTERS[protocol].obstacle(context.api, fields) if fields else "no JSON object"
+    return _stripped(body, len(_HOLDERS))
 
 
-def _stripped(members: dict[str, Any], depth: int) -> dict[str, Any] | None:
-    """None if there is nothing to take out."""
-    changes = {}
-    for key in _HOLDERS if depth else ():
-        inner = raw_fields(bytes(members[key])) if key in members else None
-        if inner is not None and (kept := _stripped(inner, depth - 1)) is not None:
-            changes[key] = kept
-    if not changes and TRANSFER_FIELDS.isdisjoint(members):
-        return None
-    return {key: value for key, value in members.items() if key not in TRANSFER_FIELDS} | changes
+def _stripped(text: bytes, depth: int) -> bytes:
+    """The same object if there is nothing to take out."""
+    if not _OBJECT_WITH_MEMBERS.match(text):
+        return text
+    if (members := raw_fields(text)) is None:  # an engine's parser may still take it
+        raise RefusedError(400, "cannot_split", "The request cannot be split, as its fields cannot be told apart.")
+    kept = {
+        key: value for key, value in members.items() if not (key in TRANSFER_FIELDS or key.startswith("bootstrap_"))
+    }
+    has_changed = len(kept) < len(members)
+    for key in kept.keys() & _HOLDERS if depth else ():
+        inner = bytes(kept[key])
+        if (left := _stripped(inner, depth - 1)) is not inner:
+            kept[key], has_changed = Raw(left), True
+    return join_members(kept) if has_changed else text

@@ -55,10 +55,11 @@ class Attempts:
     def convict(self) -> None:
         """The present attempt serves, so the request was not at fault in the earlier ones.
 
-        Of a failed transfer, a rank that is in this attempt too is cleared.
+        If it is a pair, it clears its own ranks of a failed transfer.
         """
         scope, outliers = self.request.prompt.scope, self.pool.outliers
-        serving = {job.lease.rank for job in (self.prefill, self.job) if job is not None and job.lease is not None}
+        legs = () if self.prefill is None else (self.prefill, self.job)
+        serving = {job.lease.rank for job in legs if job is not None and job.lease is not None}
         cleared = [one for one in self.failures if one.result is Result.TRANSFER_FAILED and one.rank in serving]
         outliers.weigh(cleared, had_no_retry=False)
         guilty = [failure for failure in self.failures if failure not in cleared]

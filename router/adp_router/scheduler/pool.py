@@ -31,6 +31,7 @@ from adp_router.fleet.ranks import Endpoint
 from adp_router.health.monitor import Monitor
 from adp_router.health.outliers import Failure, OutlierDetector
 from adp_router.health.silence import SilenceDetector
+from adp_router.health.transfers import TransferRuns
 from adp_router.messages.catalog import Listing
 from adp_router.messages.placement import Address
 from adp_router.messages.results import Result
@@ -87,6 +88,7 @@ class Pool:
         self.audit = Audit(fleet, shared.metrics)
         self.outliers = OutlierDetector(fleet, settings.health, self._count_ejection)
         self.silence = SilenceDetector(fleet, self.outliers)
+        self.transfers = TransferRuns(fleet)
         folder = None if settings.snapshots is None else Path(settings.snapshots.folder)
         self.feeds = Feeds(fleet, shared.zmq_context, shared.metrics, folder)
         self.trial: Trial | None = None
@@ -165,6 +167,7 @@ class Pool:
 
     def review_health(self) -> None:
         self.outliers.tick()
+        self.transfers.tick()
         self.silence.tick(job for job in self.dispatcher.leased if job.front is None and not job.is_forwarded)
 
     async def tokenize(self, api: Api, body: dict[str, Any]) -> Sequence[int]:

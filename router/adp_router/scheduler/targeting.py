@@ -143,7 +143,7 @@ def _for_retry(fleet: Fleet, job: Job, ranks: list[Rank], failures: Sequence[Fai
     """Those that the failures leave. No rank is tried more than twice."""
     shunned: set[Rank | Server] = set()
     tries = Counter(failure.rank for failure in failures if failure.result is not Result.TRANSFER_FAILED)
-    for rank, result, _ in failures:
+    for rank, result, *_ in failures:
         if RULES[result].retry is Retry.OTHER_SERVER:
             shunned.add(rank.server)
         elif RULES[result].retry is Retry.OTHER_RANK or tries[rank] > 1:
@@ -159,6 +159,8 @@ def _least_alike(outliers: OutlierDetector, ranks: list[Rank], failures: Sequenc
     """Those that have least in common with the ranks that failed."""
     if failures[-1].result is Result.RESPONSE_ELSEWHERE:  # every server may have to be asked
         return ranks
+    if (partner := failures[-1].partner) is not None and partner in ranks and not partner.health.is_set_aside:
+        return [partner]
     tried = {failure.rank for failure in failures}
     replicas, servers = {rank.endpoint.replica for rank in tried}, {rank.server for rank in tried}
     doubts = [

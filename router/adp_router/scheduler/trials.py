@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from adp_policies.legs import Leg
+from adp_router.config.arms import CONTROL
 from adp_router.config.schema import PoolConfig
 from adp_router.dispatch.jobs import Job
 from adp_router.experiments.conversations import Forks, Lineage, remember
@@ -69,11 +71,13 @@ class Trial:
         self._experiment.begin(now_s)
         return self._choose(request, job, now_s, notes=True)
 
-    def placed(self, entry: Entry, rank: Rank) -> None:
+    def placed(self, entry: Entry, job: Job, rank: Rank) -> None:
+        """An arm with no ranks for one leg of a pair borrows them, and a pair that is pinned is of either leg's arm."""
         owner = owner_of(self._fleet.arms, rank) or entry.arm
         if entry.is_measured:
-            entry.is_diverted = owner != entry.arm
-        else:
+            is_diverted = owner != entry.arm and not self._lacks_side(entry.arm, job)
+            entry.is_diverted = is_diverted or (entry.is_diverted and job.follows_prefill)
+        elif not (job.follows_prefill and owner == CONTROL):
             entry.arm = owner
 
     def served(self, entry: Entry, outcome: Outcome) -> None:
@@ -96,6 +100,12 @@ class Trial:
         found = report(self._experiment, ranks, now_s)
         found["notes"] += self._notes_on_sidecars()
         return found
+
+    def _lacks_side(self, name: str, job: Job) -> bool:
+        split, arm = self._fleet.split, self._fleet.arms.get(name)
+        if split is None or arm is None or arm.ranks is None or not (job.follows_prefill or job.leg is Leg.PREFILL):
+            return False
+        return not (arm.ranks & (split.decodes if job.follows_prefill else split.prefills)).any()
 
     def _notes_on_sidecars(self) -> Iterator[str]:
         """A sidecar times waves by its own policy. Of the arm's, it hears only how long it may hold a request."""

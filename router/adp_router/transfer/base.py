@@ -10,6 +10,7 @@ from adp_router.prompts.apis import Api
 Members = dict[str, Any]
 """Of a body. A value may be a `msgspec.Raw`, which keeps the client's bytes."""
 
+_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _SERVERS_TOOLS = ("mcp", "code_interpreter", "web_search_preview", "container")
 
 
@@ -31,6 +32,8 @@ class Adapter(ABC):
     """For one pair of legs. A retry has a new one, so nothing that names a transfer is ever used twice."""
 
     decode_headers = b""
+    holds_blocks = True
+    """The prefill rank keeps its blocks for a whole lease if the decode server refuses the request."""
     reports_prefill = True
     """The decode rank gives the prefill's count of cached tokens, and not all that it has fetched."""
 
@@ -53,6 +56,8 @@ class Adapter(ABC):
             return "prompt_embeds"
         if 0 in (fields.get("max_tokens"), fields.get("max_completion_tokens")):
             return "a limit of 0 tokens"
+        if cls.holds_blocks and not _has_sound_options(fields):
+            return "a limit or an option of streaming that is not valid"
         return _obstacle_of_responses(fields) if api is Api.RESPONSES else None
 
     @property
@@ -67,9 +72,9 @@ class Adapter(ABC):
     def prefill_body(self) -> Members:
         """It never asks for a stream."""
 
+    @abstractmethod
     def take_reply(self, reply: dict[str, Any]) -> Next:
-        """Raises `BadReplyError`. Where both legs run at once, this is not called."""
-        return Next.TRANSFER
+        """Raises `BadReplyError`."""
 
     @abstractmethod
     def decode_body(self) -> Members: ...
@@ -79,6 +84,15 @@ class Adapter(ABC):
         body = self.body | ({"stream": False, "store": False} if self.api is Api.RESPONSES else {"stream": False})
         body.pop("stream_options", None)
         return body
+
+
+def _has_sound_options(fields: dict[str, Any]) -> bool:
+    """Of those that the prefill leg replaces, and that only the decode server would see."""
+    least, streams, options = fields.get("min_tokens") or 0, fields.get("stream"), fields.get("stream_options")
+    limits = [fields[key] for key in _LIMITS if fields.get(key) is not None]
+    if type(least) is not int or least < 0 or any(type(most) is not int or most < max(least, 1) for most in limits):
+        return False
+    return isinstance(streams, bool | None) and isinstance(options, dict | None) and bool(streams or not options)
 
 
 def _wants_logprobs(fields: dict[str, Any]) -> bool:

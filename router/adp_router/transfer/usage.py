@@ -9,21 +9,28 @@ _COUNT = re.compile(rb'"(cached_tokens|cache_read_input_tokens|input_tokens)": ?
 
 
 class CachedTokens:
-    """A `Rewriter`, wherever the reply's pieces are cut."""
+    """A `Rewriter`, wherever the reply's pieces are cut.
 
-    def __init__(self, cached_tokens: int) -> None:
+    `only_last` is for a whole reply of Messages, where a tool's input is not escaped and may look like a usage.
+    """
+
+    def __init__(self, cached_tokens: int, *, only_last: bool = False) -> None:
+        self._only_last = only_last
         self._cached_tokens = cached_tokens
         self._held = b""
 
     def feed(self, data: bytes) -> bytes:
         """A usage that is held back and seen again comes out the same."""
-        data = _USAGE.sub(self._correct, self._held + data)
-        end = max(data.rfind(b"\n\n") + 2 if b"\n\n" in data else 0, len(data) - _MAX_USAGE_BYTES)
+        data = self._held + data if self._only_last else _USAGE.sub(self._correct, self._held + data)
+        end = max(
+            data.rfind(b"\n\n") + 2 if b"\n\n" in data and not self._only_last else 0, len(data) - _MAX_USAGE_BYTES
+        )
         self._held = data[end:]
         return data[:end]
 
     def rest(self) -> bytes:
-        return self._held
+        last = max(self._held.rfind(b'"usage"'), 0)
+        return self._held[:last] + _USAGE.sub(self._correct, self._held[last:])
 
     def _correct(self, usage: re.Match[bytes]) -> bytes:
         counts = {key: int(count) for key, count in _COUNT.findall(usage[0])}
