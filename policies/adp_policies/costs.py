@@ -3,7 +3,9 @@
 import numpy as np
 from pydantic import Field
 
+from adp_policies import splits
 from adp_policies.arrays import FloatArray, IntArray
+from adp_policies.legs import Leg
 from adp_policies.terms import Cost
 from adp_policies.views import Choice
 
@@ -14,7 +16,12 @@ class Seconds(Cost):
     parts = ("wait", "prefill", "delay", "stall", "decode", "memory")
 
     def cost(self, choice: Choice) -> FloatArray:
-        return choice.ranks.latency.price(choice)
+        request = choice.request
+        if request.leg is Leg.WHOLE:
+            return choice.ranks.latency.price(choice)
+        if request.leg is Leg.DECODE:
+            return splits.price_decode(request, choice.ranks, choice.work_s, choice.now_s)
+        return splits.price_prefill(request, choice.ranks, choice.work_s, choice.eligible, choice.now_s)
 
 
 class _PrefillTime(Cost):

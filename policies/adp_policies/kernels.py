@@ -7,8 +7,8 @@ from adp_policies.arrays import BoolArray, FloatArray, IntArray
 from adp_policies.compiled import kernel
 
 PREFILL_SLOWNESS, DECODE_SLOWNESS, BUSY_UNTIL, QUEUED_S, QUEUED_TOKENS, PREFILLING, DUTY, DUTY_AT, GROUP = range(9)
-LONGEST_S, DECODING, DECODING_SINCE = range(9, 12)
-ROWS = 12
+LONGEST_S, DECODING, DECODING_SINCE, HEAD_START, HEAD_TOKENS, HEAD_DONE, HEAD_AT = range(9, 16)
+ROWS = 16
 """Of the table, which has a column for each rank. The queue is this router's own."""
 LAG_S, TOKEN_S, ATTENTION_S, STEP_S, REQUEST_S, CONTEXT_S, STALL, OUTPUT_TOKENS = range(8)
 """The constants of a pool."""

@@ -10,8 +10,18 @@ import numpy as np
 
 from adp_policies import kernels, split_kernels
 from adp_policies.arrays import BoolArray, FloatArray, IntArray
-from adp_policies.kernels import DECODING, DECODING_SINCE, GROUP, INDEPENDENT, OUTPUT_TOKENS, PREFILLING
-from adp_policies.legs import Leg
+from adp_policies.kernels import (
+    DECODING,
+    DECODING_SINCE,
+    GROUP,
+    HEAD_AT,
+    HEAD_DONE,
+    HEAD_START,
+    INDEPENDENT,
+    PREFILLING,
+    QUEUED_TOKENS,
+)
+from adp_policies.split_kernels import DONE
 
 PRIOR = (0.02, 50e-6, 0.8e-9, 0.02, 150e-6, 40e-9, 1.0, 256.0)
 """The constants before any traffic: a large model on a GPU."""
@@ -30,11 +40,6 @@ class _Load(Protocol):
 
 class _Request(Protocol):
     popularity: float
-    prompt_tokens: int
-    expected_tokens: IntArray
-    work_s: FloatArray
-    leg: Leg
-    max_output_tokens: int | None
 
 
 class _Choice(Protocol):
@@ -115,19 +120,12 @@ class LatencyModel:
         return Survey(*kernels.survey(self.table, self.constants, active, queued, group, now_s))
 
     def price(self, choice: _Choice) -> FloatArray:
-        ranks, request = choice.ranks, choice.request
-        if request.leg is not Leg.WHOLE:
-            backlog_s = kernels.backlogs(self.table, self.constants, ranks.queued_prefill_tokens, choice.now_s)
-            if request.leg is Leg.DECODE:
-                return self._price_decode(request, ranks, backlog_s, choice.work_s, choice.now_s)
-            return split_kernels.price_prefill(
-                self.table, backlog_s, choice.work_s, request.popularity, choice.eligible
-            )
+        ranks = choice.ranks
         return kernels.price(
             self.table,
             self.constants,
             choice.work_s,
-            request.popularity,
+            choice.request.popularity,
             choice.eligible,
             ranks.active_requests,
             ranks.queued_prefill_tokens,
@@ -139,33 +137,23 @@ class LatencyModel:
     def transfer_s(self, prompt_tokens: int, held_tokens: IntArray) -> FloatArray:
         return np.maximum(prompt_tokens - held_tokens, 1) * self.transfer_token_s
 
-    def price_ways(
-        self, request: _Request, ranks: _Load, prefills: BoolArray, wholes: BoolArray, now_s: float
-    ) -> tuple[float, FloatArray]:
-        return 0.0, np.where(wholes, 1.0, np.inf)
+    def set_head(self, rank: int, cached_tokens: int, tokens: int, now_s: float) -> None:
+        """The rank begins another prefill leg, or with no tokens has none."""
+        table = self.table
+        table[HEAD_DONE], table[HEAD_AT] = self.lines(table[QUEUED_TOKENS].astype(np.int64), now_s)[DONE], now_s
+        table[HEAD_START : HEAD_DONE + 1, rank] = cached_tokens, tokens, 0
+
+    def lines(self, queued_tokens: IntArray, now_s: float) -> FloatArray:
+        return split_kernels.lines(self.table, self.constants, queued_tokens, now_s)
+
+    def generated_tokens(self, now_s: float) -> FloatArray:
+        """By how much this router's requests have grown on each rank, which a stream does not say until it ends."""
+        seconds: FloatArray = self.table[DECODING] * now_s - self.table[DECODING_SINCE]
+        return np.maximum(seconds, 0) / self.token_s
 
     def count_decoding(self, rank: int, since_s: float, requests: int) -> None:
         self.table[DECODING, rank] += requests
         self.table[DECODING_SINCE, rank] += requests * since_s
-
-    def _price_decode(
-        self, request: _Request, ranks: _Load, backlog_s: FloatArray, transfer_s: FloatArray, now_s: float
-    ) -> FloatArray:
-        table, usual_steps = self.table, self.constants.item(OUTPUT_TOKENS)
-        steps = min(request.max_output_tokens or usual_steps, usual_steps)
-        context = ranks.context_tokens + np.maximum(table[DECODING] * now_s - table[DECODING_SINCE], 0) / self.token_s
-        usage = ranks.kv_usage + (request.prompt_tokens + steps) / self.capacity_tokens
-        return split_kernels.price_decode(
-            table,
-            self.constants,
-            backlog_s,
-            transfer_s,
-            request.prompt_tokens,
-            steps,
-            ranks.active_requests,
-            context,
-            usage,
-        )
 
     def start_prefill(self, rank: int, work_s: float, tokens: int, now_s: float) -> float:
         """Gives the time at which it should end."""

@@ -20,10 +20,10 @@ def prompt(*parts):
 
 
 class Bench:
-    def __init__(self, *endpoints, policy="default", seed=0):
+    def __init__(self, *endpoints, policy="default", seed=0, **pool):
         """Each endpoint is a mapping of its keys. They are named a, b, ... and learn what they hold."""
         named = [{"name": chr(97 + at), "url": f"http://h:{at + 1}", **keys} for at, keys in enumerate(endpoints)]
-        self.fleet = Fleet(PoolConfig.model_validate({"endpoints": named, "policy": policy}), BlockTable(2**24))
+        self.fleet = Fleet(PoolConfig.model_validate({"endpoints": named, "policy": policy, **pool}), BlockTable(2**24))
         for endpoint in self.fleet.endpoints:
             endpoint.outage = None
         self.fleet.refresh()

@@ -5,3 +5,8 @@ costs:
   resident_tokens: {weight: 1}
 picker:
   lowest: {ties: [random]}
+decode:
+  costs:
+    resident_tokens: {weight: 1}
+  picker:
+    lowest: {ties: [random]}

@@ -5,3 +5,9 @@ costs:
   kv_usage: {weight: 2}
 picker:
   lowest: {ties: [random]}
+decode:
+  costs:
+    uncached_share: {weight: 2}
+    queue_share: {weight: 1}
+  picker:
+    lowest: {ties: [random]}

@@ -9,25 +9,26 @@ from adp_policies.waves import Hold, due_wave
 from adp_router.config.arms import CONTROL
 from adp_router.dispatch.forecast import Forecast
 from adp_router.dispatch.jobs import Job
-from adp_router.dispatch.pairs import Pairs
+from adp_router.dispatch.pair_queue import PairQueue
 from adp_router.dispatch.waiting import Waiting
 from adp_router.dispatch.working_set import WorkingSet
 from adp_router.fleet.fleet import Fleet
+from adp_router.fleet.roles import Split
 from adp_router.messages.results import Usage
 
 _TICK_S = 0.001
 
 
 class Admission(Collection[Job]):
-    def __init__(self, fleet: Fleet, forecast: Forecast, pairs: Pairs) -> None:
+    def __init__(self, fleet: Fleet, forecast: Forecast) -> None:
         self.holds: dict[Job, Hold] = {}
         self.working_sets: dict[str, WorkingSet] = {}
         """Of the arms whose policies admit sessions."""
         self.due_s = inf
         """When the passing of time may next let a job go."""
+        self.pairs = PairQueue(fleet, forecast)
         self._fleet = fleet
         self._forecast = forecast
-        self._pairs = pairs
         self._queues: dict[str, Waiting] = {CONTROL: Waiting()}
         """All but those that wait for a seat, by arm. Arms that take turns on the same ranks share the control's."""
         self._queue_of: dict[Job, Waiting] = {}
@@ -118,6 +119,7 @@ class Admission(Collection[Job]):
             queue.remove(job, served=served)
         self.holds.pop(job, None)
         self._unqueued.pop(job, None)
+        self.pairs.forget(job)
 
     def hand_over(self, prefill: Job, decode: Job) -> None:
         for working_set in self.working_sets.values():
@@ -159,22 +161,29 @@ class Admission(Collection[Job]):
         """The jobs of the arm's queue that wait for nothing but room, and how many of them there is room for."""
         queue = self._queues[self._queue_name(arm)]
         unqueued = [job for job in self._unqueued if job in queue]
-        room = self.room(arm, now_s) if len(self._queue_of) > len(self.holds) + len(self._unqueued) else 0
-        if room == 0:
+        if len(self._queue_of) <= len(self.holds) + len(self._unqueued):
             return iter(unqueued), len(unqueued)
         queued = (job for job in queue.in_turn(now_s) if job not in self.holds and job not in self._unqueued)
+        if (split := self._pairing()) is not None and self._fleet.arms[arm].policy.max_backlog is not None:
+            to_prefill, to_decode = self._rooms(arm, split, now_s)
+            jobs = unqueued + self.pairs.in_turn(queued, to_prefill, to_decode)
+            return iter(jobs), int(min(len(jobs), len(unqueued) + to_decode))
+        if (room := self.room(arm, now_s)) == 0:
+            return iter(unqueued), len(unqueued)
         return chain(unqueued, queued), len(queue) if room is None else len(unqueued) + room
 
     def room(self, arm: str, now_s: float) -> int | None:
         """How many jobs the arm's ranks can take without overload. None if nothing limits it."""
-        policy, split = self._fleet.arms[arm].policy, self._fleet.split
-        if split is None:
-            return self._room_on(arm, None, now_s)
-        decodes = self._side_of(arm, split.decodes)
-        room = self._pairs.room(decodes, (policy.decode or policy).max_active, now_s)
-        if room and (of_prefills := self._room_on(arm, split.prefills, now_s)) is not None:
-            room = min(room, of_prefills)
-        return None if room == inf else int(room)
+        if (split := self._pairing()) is not None:
+            least = min(self._rooms(arm, split, now_s))
+            return None if least == inf else int(least)
+        limit_s = self._fleet.arms[arm].policy.max_backlog
+        if limit_s is None or not self._forecast.has_seen_overload:
+            return None
+        room, wait_s = self._forecast.room(self.ranks_of(arm), limit_s, now_s)
+        if not room:
+            self.due_s = min(self.due_s, now_s + wait_s + _TICK_S)
+        return room
 
     def follow_arms(self) -> None:
         arms = self._fleet.arms
@@ -194,22 +203,21 @@ class Admission(Collection[Job]):
                 working_set.let_in(job, self._fleet.clock())
                 self._unqueue(job)
 
-    def _room_on(self, arm: str, side: BoolArray | None, now_s: float) -> int | None:
-        limit_s = self._fleet.arms[arm].policy.max_backlog
-        if limit_s is None or not self._forecast.has_seen_overload:
-            return None
-        ranks = self.ranks_of(arm) if side is None else self._side_of(arm, side)
-        room, wait_s = self._forecast.room(ranks, limit_s, now_s)
-        if not room:
-            self.due_s = min(self.due_s, now_s + wait_s + _TICK_S)
-        return room
+    def _pairing(self) -> Split | None:
+        """None also while one role is wholly down, as the other's ranks then serve whole requests."""
+        split, available = self._fleet.split, self._fleet.available
+        return split if split and (split.prefills & available).any() and (split.decodes & available).any() else None
 
-    def _side_of(self, arm: str, side: BoolArray) -> BoolArray:
-        """Where none of them is up, the others stand in."""
-        own, up = self.ranks_of(arm), side & self._fleet.available
-        if (own & side).any():
-            return own & side
-        return up if up.any() else own
+    def _rooms(self, arm: str, split: Split, now_s: float) -> tuple[float, float]:
+        """On the prefill ranks and on the decode ranks. An arm that lacks a role uses the pool's."""
+        own, up, policy = self.ranks_of(arm), self._fleet.available, self._fleet.arms[arm].policy
+        if not (own & ~split.both).any():
+            return inf, self.pairs.decode_room(own, policy, now_s)
+        prefills, decodes = (side & (own if (own & side).any() else up) for side in (split.prefills, split.decodes))
+        to_prefill, wait_s = self.pairs.prefill_room(prefills, policy, now_s)
+        if not to_prefill:
+            self.due_s = min(self.due_s, now_s + wait_s)
+        return to_prefill, self.pairs.decode_room(decodes, policy, now_s)
 
     def _queue_name(self, arm: str) -> str:
         return CONTROL if self._fleet.arms[arm].ranks is None else arm

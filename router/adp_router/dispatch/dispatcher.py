@@ -16,15 +16,15 @@ from adp_policies.verdicts import Verdict
 from adp_router.config.arms import CONTROL
 from adp_router.dispatch.admission import Admission
 from adp_router.dispatch.credit import credit
+from adp_router.dispatch.eligibility import allowed, preferred, usable
 from adp_router.dispatch.forecast import Forecast
 from adp_router.dispatch.jobs import Job
 from adp_router.dispatch.leases import Leases
-from adp_router.dispatch.pairs import Pairs, Way
+from adp_router.dispatch.pairs import choose_leg, open_way
 from adp_router.dispatch.placers import Onlooker, Placer
 from adp_router.dispatch.popularity import Popularity
 from adp_router.dispatch.trail import Trail
 from adp_router.dispatch.unanswered import Unanswered
-from adp_router.fleet import preferences
 from adp_router.fleet.fleet import Fleet
 from adp_router.fleet.matching import Match, ProbeReport, match
 from adp_router.fleet.ranks import GONE, REQUESTS, Rank
@@ -42,8 +42,7 @@ class Dispatcher:
     def __init__(self, fleet: Fleet, rng: Random) -> None:
         self.fleet = fleet
         self._forecast = Forecast(fleet)
-        self._pairs = Pairs(fleet, self._forecast)
-        self.waiting = Admission(fleet, self._forecast, self._pairs)
+        self.waiting = Admission(fleet, self._forecast)
         self._leases = Leases(fleet, self._forecast)
         self._popularity = Popularity()
         self._trail = Trail()
@@ -107,16 +106,17 @@ class Dispatcher:
         if job.pin is not None and job.strict and (job.pin.index == GONE or not self.fleet.available[job.pin.index]):
             return False
         if self.fleet.split is not None:
-            return self._way(self.fleet.split, job) is not None
-        allowed = self._allowed(job)
-        return self.fleet.is_ready if allowed is None else bool((allowed & self.fleet.available).any())
+            return open_way(self.fleet, self.fleet.split, job) is not None
+        ranks = allowed(self.fleet, job)
+        return self.fleet.is_ready if ranks is None else bool((ranks & self.fleet.available).any())
 
     def shortlist(self, job: Job) -> BoolArray | None:
         """Choose the ranks to probe for the job, and give them unless they are all."""
         fleet, job.shortlist = self.fleet, None
         if len(fleet.endpoints) > fleet.config.max_probes:
-            sides = [fleet.available] if fleet.split is None else [fleet.split.prefills, ~fleet.split.prefills]
-            chosen = [self._shortlist.choose(job.prompt, self._preferred_on(job, side)) for side in sides]
+            ranks = usable(fleet, job)
+            sides = [ranks] if fleet.split is None else [ranks & fleet.split.prefills, ranks & ~fleet.split.prefills]
+            chosen = [self._shortlist.choose(job.prompt, preferred(fleet, job, side)) for side in sides]
             job.shortlist = np.logical_or.reduce(chosen)
         return job.shortlist
 
@@ -147,7 +147,7 @@ class Dispatcher:
 
     def place_decode(self, prefill: Job, decode: Job, now_s: float) -> bool:
         """A decode leg takes the room that was kept for it, and never waits. False if no rank is left for it."""
-        self._pairs.redeem(prefill)
+        self.waiting.pairs.redeem(prefill)
         if not self.can_serve(decode):
             return False
         decode.number = next(self._numbers)
@@ -180,7 +180,7 @@ class Dispatcher:
     def release(self, job: Job, usage: Usage | None, now_s: float) -> None:
         """End the job, whether it waits or holds a lease. `usage` is None unless the rank served it."""
         if job.leg is not Leg.WHOLE:
-            self._pairs.redeem(job)
+            self.waiting.pairs.redeem(job)
             if usage is not None and job.leg is Leg.PREFILL:
                 self._leases.first_token(job, now_s)
             elif usage is not None:
@@ -231,8 +231,8 @@ class Dispatcher:
         def requests() -> Iterator[Request]:
             """One whose ranks are all full would take the turn of another that could go."""
             for job in in_turn:
-                usable = (job.pin,) if job.strict and job.pin is not None else job.ranks
-                if usable is None or not open_ranks.isdisjoint(usable):
+                its_ranks = (job.pin,) if job.strict and job.pin is not None else job.ranks
+                if its_ranks is None or not open_ranks.isdisjoint(its_ranks):
                     request = self._request(job_of.setdefault(job.number, job), unmatched)
                     request.strict &= request.pin is None or bool(own[request.pin])  # the policy counts only `own`
                     yield request
@@ -240,41 +240,40 @@ class Dispatcher:
         return [job_of[request.id] for request in placer.policy.admit(requests(), ranks, now_s)[:room]]
 
     def _bind(self, placer: Placer, admitted: Sequence[Job], now_s: float) -> list[Job]:
-        unanswered, jobs, matches, requests = None, [], [], []
+        unanswered, batch = None, []
         for job in admitted:
             job.report = report = self.report_for(job)
             found = self._match(job, report)
             request = self._assess(job, found, is_first=job.popularity is None)
             if placer.spec.working_set is None or self.waiting.seats(job, request, now_s):
-                jobs.append(job)
-                matches.append(found)
-                requests.append(request)
+                batch.append((job, found, request))
                 unanswered = unanswered if report is None or report.unanswered is None else report.unanswered
-        if not jobs:
-            return []
         view = partial(self._ranks, unanswered, placer.spec.max_active)
-        if self.fleet.split is None:
-            return self._place(placer, jobs, matches, requests, view, now_s)
-        for job, request in zip(jobs, requests, strict=True):
-            self._choose_leg(self.fleet.split, job, request, view(), now_s)
-        placed, are_prefills = [], [job.leg is Leg.PREFILL for job in jobs]
-        for of_side, chosen in ((placer, are_prefills), (placer.decode, [not one for one in are_prefills])):
-            if any(chosen):
-                batch = [*compress(jobs, chosen)], [*compress(matches, chosen)], [*compress(requests, chosen)]
-                placed += self._place(of_side, *batch, view, now_s)
-        return placed
+        if (split := self.fleet.split) is None:
+            return self._place(placer, batch, view, now_s)
+        ranks, prefills, others = view(), [], []
+        for job, found, request in batch:
+            self._choose_leg(split, job, request, ranks, now_s)
+            if job.leg is not Leg.PREFILL:
+                others.append((job, found, request))
+            elif self.waiting.pairs.defers(job, request):
+                self.waiting.due_s = now_s
+            else:
+                prefills.append((job, found, request))
+        return self._place(placer, prefills, view, now_s) + self._place(placer.decode, others, view, now_s)
+
+    def _choose_leg(self, split: Split, job: Job, request: Request, ranks: Ranks, now_s: float) -> None:
+        choose_leg(self.fleet, split, job, request, ranks, self.waiting.pairs.waiting_s(job), now_s)
+        request.wave_limit_s = self._wave_limit_s(job, request.work_s)
 
     def _place(
-        self,
-        placer: Placer,
-        jobs: list[Job],
-        matches: list[Match],
-        requests: list[Request],
-        view: Callable[[], Ranks],
-        now_s: float,
+        self, placer: Placer, batch: list[tuple[Job, Match, Request]], view: Callable[[], Ranks], now_s: float
     ) -> list[Job]:
+        if not batch:
+            return []
+        jobs, matches, requests = zip(*batch, strict=True)
         verdicts = placer.place(jobs, requests, view, now_s, self._rng)
-        if self._onlooker is not None and not jobs[0].follows_prefill:
+        if self._onlooker is not None and (self.fleet.split is None or jobs[0].leg is Leg.PREFILL):
             self._onlooker.see(jobs, verdicts, view(), now_s)
         outcomes = list(zip(jobs, matches, verdicts, strict=True))
         if len(jobs) > 1:
@@ -295,31 +294,12 @@ class Dispatcher:
             if job.conversation is not None and not job.follows_prefill:
                 self._trail.note(job, lease.rank)
             if job.may_pair and job.leg is Leg.PREFILL:
-                self._pairs.promise(job)
+                self.waiting.pairs.promise(job)
             if job.held_for is not None:
                 verdict.held_for, verdict.held_s = job.held_for, now_s - job.arrived_s
             if job.report is not None:
                 self._unanswered.placed(verdict.rank, job.report.unanswered, self.fleet.available)
         self.waiting.due_s = now_s  # this may give others cover, or leave room for them
-
-    def _way(self, split: Split, job: Job) -> Way | None:
-        allowed, fleet = self._allowed(job), self.fleet
-        usable = fleet.available if allowed is None else allowed & fleet.available
-        return self._pairs.way(split, job, usable, fleet.arms[self.waiting.arm_of(job)].ranks)
-
-    def _choose_leg(self, split: Split, job: Job, request: Request, ranks: Ranks, now_s: float) -> None:
-        way = self._way(split, job) or Way(job.leg, np.zeros_like(split.both), job.unpaired)
-        policy = self.policy_of(job)
-        cap = (policy.decode or policy).max_active
-        is_open = True if cap is None else ranks.active_requests < cap
-        if way.leg is Leg.PREFILL and job.may_pair and job.pin is None and split.config.conditional:
-            prefills, wholes = (self._preferred_on(job, side) for side in (way.ranks, split.wholes & is_open))
-            if (cheaper := self._pairs.cheaper_alone(job, request, ranks, prefills, wholes, now_s)) is not None:
-                way = Way(Leg.WHOLE, cheaper, "cheaper")
-        job.leg, job.unpaired, request.leg = way.leg, way.unpaired, way.leg
-        is_capped = way.leg is not Leg.PREFILL and (way.ranks & is_open).any()
-        request.allowed = self._preferred_on(job, way.ranks & is_open if is_capped else way.ranks)
-        request.wave_limit_s = self._wave_limit_s(job, request.work_s)
 
     def _match(self, job: Job, report: ProbeReport | None) -> Match:
         found = match(self.fleet, job.prompt, report, job.trust)
@@ -372,7 +352,7 @@ class Dispatcher:
             pin=None if job.pin is None or job.pin.index == GONE else job.pin.index,
             strict=job.strict,
             conversation=job.conversation,
-            allowed=self._preferred(job),
+            allowed=preferred(self.fleet, job, allowed(self.fleet, job)),
             leg=job.leg,
             max_output_tokens=job.max_output_tokens,
         )
@@ -383,39 +363,6 @@ class Dispatcher:
             return 0.0
         limit_s = self.max_hold_s(job, float(work_s.min()))
         return limit_s - min(self.fleet.config.probe_timeout, limit_s / 10)
-
-    def _allowed(self, job: Job) -> BoolArray | None:
-        fleet = self.fleet
-        allowed = None if job.ranks is None else np.array([rank in job.ranks for rank in fleet.ranks], np.bool_)
-        if job.pin is None or not job.strict:
-            return allowed
-        pinned: BoolArray = np.equal(np.arange(len(fleet.ranks)), job.pin.index)
-        if fleet.split is None or not job.may_pair:
-            return pinned
-        other_side = fleet.split.decodes if (pinned & fleet.split.prefills).any() else fleet.split.prefills
-        return pinned | (other_side if allowed is None else other_side & allowed)
-
-    def _preferred(self, job: Job) -> BoolArray | None:
-        return self._narrowed(job, self._allowed(job))
-
-    def _preferred_on(self, job: Job, side: BoolArray) -> BoolArray:
-        allowed = self._allowed(job)
-        ranks = self._narrowed(job, side & self.fleet.available & (True if allowed is None else allowed))
-        assert ranks is not None
-        return ranks
-
-    def _narrowed(self, job: Job, allowed: BoolArray | None) -> BoolArray | None:
-        """Of the allowed ranks, those that are trusted, were probed and are not in slow start, while one is left."""
-        fleet = self.fleet
-        wishes = [] if job.shortlist is None or self.report_for(job) is None else [job.shortlist]
-        if (of_arm := fleet.arms[self.waiting.arm_of(job)].ranks) is not None:
-            wishes = [of_arm, *wishes]
-        if fleet.restricted:
-            wishes = [preferences.trusted(fleet), *wishes, preferences.eased_in(fleet)]
-        for wish in wishes:
-            narrowed = wish if allowed is None else wish & allowed
-            allowed = narrowed if (narrowed & fleet.available).any() else allowed
-        return allowed
 
     def _ranks(self, unanswered: BoolArray | None = None, max_active: int | None = None) -> Ranks:
         fleet = self.fleet

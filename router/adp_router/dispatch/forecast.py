@@ -20,6 +20,7 @@ from adp_policies.legs import Leg
 from adp_router.config.arms import CONTROL
 from adp_router.dispatch import speeds
 from adp_router.dispatch.jobs import Job, Lease
+from adp_router.dispatch.lines import Lines
 from adp_router.dispatch.means import Mean
 from adp_router.dispatch.overlap import Overlap
 from adp_router.dispatch.slots import Slots
@@ -59,6 +60,7 @@ class Forecast:
         self._fleet = fleet
         self._speeds = speeds.Speeds()
         self._overlap = Overlap()
+        self._lines = Lines()
         self._ranks: list[Rank] = []
         self._stalls_of: dict[Rank, _Stalls] = {}
         self._stalls: list[_Stalls] = []
@@ -105,6 +107,7 @@ class Forecast:
                 latency.table[:, rank.index], errors[:, rank.index] = earlier.table[:, was], self._speeds.errors[:, was]
         self._ranks, self._speeds.errors = list(ranks), errors
         self.slots.lay_out()
+        self._lines.lay_out()
 
     def group(self) -> None:
         ranks, lockstep = self._ranks, self._fleet.lockstep
@@ -144,7 +147,9 @@ class Forecast:
         lease.stalls_s = stalls.read(now_s)
         if job.leg is not Leg.DECODE and (group := self.latency.groups[index]) in self.latency.timed_groups:
             self._overlap.placed(job, lease, group, is_idle=lease.runs_alone and job.streams)
-        if job.leg is not Leg.PREFILL:  # which takes no slot
+        if job.leg is Leg.PREFILL:  # which takes no slot
+            self._lines.add(self.latency, job, lease)
+        else:
             lease.runs_alone &= self.slots.placed(lease, streams=job.streams)
         stalls.extend(until_s, now_s)
         if job.leg is Leg.WHOLE and (watch := self._watches.get(lease.rank)) is not None:
@@ -154,7 +159,9 @@ class Forecast:
     def end_prefill(self, job: Job, lease: Lease, now_s: float) -> None:
         index, stalls_s = lease.rank.index, self._stalls[lease.rank.index].read(now_s)
         self.latency.end_prefill(index, lease.work_s, lease.uncached_tokens, now_s)
-        if job.leg is not Leg.PREFILL:
+        if job.leg is Leg.PREFILL:
+            self._lines.remove(self.latency, lease, now_s)
+        else:
             self.latency.count_decoding(index, now_s, 1)
             if lease.awaits_prefill:
                 lease.awaits_prefill, lease.placed_s = False, now_s

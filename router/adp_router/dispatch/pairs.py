@@ -1,19 +1,19 @@
-"""In a split pool: whether a request runs as two legs or whole, and the room that its decode leg will need."""
+"""In a split pool: whether a request runs as two legs or whole, and on which side."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
-from math import inf
 from typing import NamedTuple
 
 import numpy as np
 
 from adp_policies import BoolArray, Ranks, Request
+from adp_policies.kernels import DUTY_AT
 from adp_policies.legs import Leg
-from adp_router.dispatch.forecast import Forecast
+from adp_policies.splits import price_ways
+from adp_router.dispatch.eligibility import arm_of, preferred, usable
 from adp_router.dispatch.jobs import Job, Unpaired
 from adp_router.fleet import preferences
 from adp_router.fleet.fleet import Fleet
-from adp_router.fleet.ranks import REQUESTS
 from adp_router.fleet.roles import Split
 
 
@@ -23,84 +23,67 @@ class Way(NamedTuple):
     unpaired: Unpaired | None = None
 
 
-class Pairs:
-    def __init__(self, fleet: Fleet, forecast: Forecast) -> None:
-        self._fleet = fleet
-        self._forecast = forecast
-        self._owed: set[Job] = set()
-        """The prefill legs whose decode legs have no rank yet."""
-        self._owed_tokens = 0
+def open_way(fleet: Fleet, split: Split, job: Job) -> Way | None:
+    """The first that has a rank, and a trusted one if any has."""
+    ranks, of_arm = usable(fleet, job), arm_of(fleet, job).ranks
+    if of_arm is not None and job.may_pair and not (of_arm & ~split.both).any() and (of_arm & ranks).any():
+        return Way(Leg.WHOLE, of_arm & ranks, "arm")
+    for among in (ranks & preferences.trusted(fleet), ranks) if fleet.restricted else (ranks,):
+        for way in _ways(split, job, among):
+            if (way.ranks & among).any():
+                return way._replace(ranks=way.ranks & ranks)
+    return None
 
-    def way(self, split: Split, job: Job, usable: BoolArray, of_arm: BoolArray | None) -> Way | None:
-        """The first that is open, among ranks that are trusted if there is one."""
-        fleet = self._fleet
-        if of_arm is not None and job.may_pair and not (of_arm & ~split.both).any() and (of_arm & usable).any():
-            return Way(Leg.WHOLE, of_arm & usable, "arm")
-        for ranks in (usable & preferences.trusted(fleet), usable) if fleet.restricted else (usable,):
-            for way in self._ways(split, job, ranks):
-                if (way.ranks & ranks).any():
-                    return way._replace(ranks=way.ranks & usable)
-        return None
 
-    def cheaper_alone(
-        self, job: Job, request: Request, ranks: Ranks, prefills: BoolArray, wholes: BoolArray, now_s: float
-    ) -> BoolArray | None:
-        """Those of `wholes` that would serve the job for less than a pair would, if any."""
-        paired_s, alone_s = ranks.latency.price_ways(request, ranks, prefills, wholes, now_s)
-        job.prices = paired_s, float(alone_s.min())
-        return alone_s < paired_s if job.prices[1] < paired_s else None
+def choose_leg(
+    fleet: Fleet, split: Split, job: Job, request: Request, ranks: Ranks, waiting_s: Collection[float], now_s: float
+) -> None:
+    """Sets the leg of both `job` and `request`, and the ranks that the policy may choose from."""
+    way = open_way(fleet, split, job) or Way(job.leg, np.zeros_like(split.both), job.unpaired)
+    policy = arm_of(fleet, job).policy
+    cap = (policy.decode or policy).max_active
+    is_open = True if cap is None else ranks.active_requests < cap
+    if way.leg is Leg.PREFILL and job.may_pair and job.pin is None and split.config.conditional:
+        sides = way.ranks, split.wholes & is_open & usable(fleet, job)
+        prefills, wholes = (preferred(fleet, job, side) for side in sides)
+        if (
+            wholes.any()
+            and (rank := cheaper_alone(job, request, ranks, prefills, wholes, waiting_s, now_s)) is not None
+        ):
+            way = Way(Leg.WHOLE, np.equal(np.arange(len(wholes)), rank), "cheaper")
+    if way.leg is not Leg.PREFILL and (way.ranks & is_open).any():
+        way = way._replace(ranks=way.ranks & is_open)
+    job.leg, job.unpaired = way.leg, way.unpaired
+    request.leg, request.allowed = way.leg, preferred(fleet, job, way.ranks)
 
-    def promise(self, job: Job) -> None:
-        self._owed.add(job)
-        self._owed_tokens += job.prompt.length
 
-    def redeem(self, job: Job) -> None:
-        if job in self._owed:
-            self._owed.remove(job)
-            self._owed_tokens -= job.prompt.length
-
-    def room(self, ranks: BoolArray, max_active: int | None, now_s: float) -> float:
-        """How many more requests these decode ranks can take, beyond those that are being prefilled for them."""
-        fleet, room = self._fleet, inf
-        if max_active is not None:
-            active = (fleet.own[:, REQUESTS] + fleet.foreign[:, REQUESTS])[ranks]
-            room = float(np.maximum(max_active - active, 0).sum())
-        return max(room - len(self._owed), 0)
-
-    def _ways(self, split: Split, job: Job, usable: BoolArray) -> Iterator[Way]:
-        if (job.strict or job.front is not None) and not job.may_pair:  # chosen by a front, or by a stored response
-            yield Way(job.leg, usable, job.unpaired)
-        elif job.follows_prefill:
-            yield Way(job.leg, split.decodes, job.unpaired)
-        elif not job.generates:
-            yield Way(Leg.WHOLE, split.both | (split.decodes if job.is_forwarded else split.prefills))
-            yield Way(Leg.WHOLE, usable)
-        else:
-            unpaired = job.unpaired
-            if job.may_pair:
-                can_prefill, can_decode = (split.prefills & usable).any(), (split.decodes & usable).any()
-                if can_prefill and can_decode:
-                    yield Way(Leg.PREFILL, split.prefills)
-                unpaired = "no_decode" if can_prefill else "no_prefill"
-            pinned = job.pin is None or not job.strict or np.arange(len(usable)) == job.pin.index
-            yield Way(Leg.WHOLE, split.wholes & pinned, unpaired)
-            yield Way(Leg.WHOLE, split.stand_ins & pinned, unpaired)
+def cheaper_alone(
+    job: Job,
+    request: Request,
+    ranks: Ranks,
+    prefills: BoolArray,
+    wholes: BoolArray,
+    waiting_s: Collection[float],
+    now_s: float,
+) -> int | None:
+    """The one of `wholes` that would serve the job for least, if that is less than a pair would cost."""
+    paired_s, alone_s = price_ways(request, ranks, prefills, wholes, waiting_s, now_s)
+    rank = int(np.where(alone_s == alone_s.min(), ranks.latency.table[DUTY_AT], np.inf).argmin())  # ties take turns
+    job.prices = paired_s, alone_s.item(rank)
+    return rank if alone_s[rank] < paired_s else None
 
 
 def decode_leg(prefill: Job, *, streams: bool, transfers: bool = True) -> Job:
     """Without `transfers`, the prefill rank had nothing to hand over."""
-    is_pinned = (
-        prefill.pin is not None
-        and prefill.pin.role != "prefill"
-        and (prefill.lease is None or prefill.lease.rank is not prefill.pin)
-    )
+    pin, lease = prefill.pin, prefill.lease
+    keeps_pin = pin is not None and pin.role != "prefill" and (lease is None or lease.rank is not pin)
     return replace(
         prefill,
         leg=Leg.DECODE if transfers else Leg.WHOLE,
         unpaired=None if transfers else "no_transfer",
         streams=streams,
-        pin=prefill.pin if is_pinned else None,
-        strict=prefill.strict and is_pinned,
+        pin=pin if keeps_pin else None,
+        strict=prefill.strict and keeps_pin,
         follows_prefill=True,
         may_pair=False,
         is_pinned=True,
@@ -110,3 +93,23 @@ def decode_leg(prefill: Job, *, streams: bool, transfers: bool = True) -> Job:
         held_for=None,
         lease=None,
     )
+
+
+def _ways(split: Split, job: Job, among: BoolArray) -> Iterator[Way]:
+    if (job.strict or job.front is not None) and not job.may_pair:  # chosen by a front, or by a stored response
+        yield Way(job.leg, among, job.unpaired)
+    elif job.follows_prefill:
+        yield Way(job.leg, split.decodes, job.unpaired)
+    elif not job.generates:
+        yield Way(Leg.WHOLE, split.both | (split.decodes if job.is_forwarded else split.prefills))
+        yield Way(Leg.WHOLE, among)
+    else:
+        unpaired = job.unpaired
+        if job.may_pair:
+            can_prefill, can_decode = (split.prefills & among).any(), (split.decodes & among).any()
+            if can_prefill and can_decode:
+                yield Way(Leg.PREFILL, split.prefills)
+            unpaired = "no_decode" if can_prefill else "no_prefill"
+        pinned = job.pin is None or not job.strict or np.arange(len(among)) == job.pin.index
+        yield Way(Leg.WHOLE, split.wholes & pinned, unpaired)
+        yield Way(Leg.WHOLE, split.stand_ins & pinned, unpaired)

@@ -44,10 +44,14 @@ def lay_out_split(config: PoolConfig, ranks: Sequence[Rank], earlier: Split | No
     )
     if not protocol.serves_whole:
         return Split(name, protocol, transfer, prefills, decodes, both, both, both)
-    wholes, everyone = decodes | both, np.ones_like(both)
+    # An engine that tells of no connector would take a leg for a whole request.
+    is_plain = np.array([rank.server.role == "both" and rank.server.protocol is None for rank in ranks], np.bool_)
+    wholes, either = decodes | both, both & ~is_plain
     if decodes.any() and not prefills.any():
-        return Split(name, protocol, transfer, both, decodes, both, wholes, everyone)
-    return Split(name, protocol, transfer, prefills, wholes, both, wholes, everyone)
+        prefills = either
+    else:
+        decodes = decodes | either
+    return Split(name, protocol, transfer, prefills, decodes, both, wholes, np.ones_like(both))
 
 
 def bootstrap_of(rank: Rank) -> HostPort:

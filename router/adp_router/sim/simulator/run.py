@@ -113,6 +113,8 @@ class Simulation:
             on_progress(self._arrived)
 
     def _place(self, now_s: float) -> None:
+        if self._spec.prefill is not None and self._work:
+            self._read_kv_usage()
         admitted = self._dispatcher.admit(now_s)
         if not admitted:
             return
@@ -125,8 +127,11 @@ class Simulation:
                     self._decode_of[job] = self._place_decode(job, work, now_s)
             self._submit(job, work, now_s)
 
-    def _probe(self, jobs: dict[Job, model.Job]) -> None:
+    def _read_kv_usage(self) -> None:
         self._fleet.kv_usage[:] = [replica.kv_usage(rank) for replica, rank in self._places]
+
+    def _probe(self, jobs: dict[Job, model.Job]) -> None:
+        self._read_kv_usage()
         for job, work in jobs.items():
             matched = np.array(
                 [replica.match(rank, work.keys, job.prompt.length - 1) for replica, rank in self._places]

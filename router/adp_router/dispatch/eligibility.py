@@ -1,0 +1,51 @@
+"""The ranks that a job may go to, and among them those that it should."""
+
+from typing import overload
+
+import numpy as np
+
+from adp_policies import BoolArray
+from adp_router.config.arms import CONTROL
+from adp_router.dispatch.jobs import Job
+from adp_router.fleet import preferences
+from adp_router.fleet.arms import Arm
+from adp_router.fleet.fleet import Fleet
+
+
+def arm_of(fleet: Fleet, job: Job) -> Arm:
+    return fleet.arms.get(job.arm) or fleet.arms[CONTROL]
+
+
+def allowed(fleet: Fleet, job: Job) -> BoolArray | None:
+    """None for all. A strict pin binds only the leg that its rank can take."""
+    listed = None if job.ranks is None else np.array([rank in job.ranks for rank in fleet.ranks], np.bool_)
+    if job.pin is None or not job.strict:
+        return listed
+    pinned: BoolArray = np.equal(np.arange(len(fleet.ranks)), job.pin.index)
+    if fleet.split is None or not job.may_pair:
+        return pinned
+    other_side = fleet.split.decodes if (pinned & fleet.split.prefills).any() else fleet.split.prefills
+    return pinned | (other_side if listed is None else other_side & listed)
+
+
+def usable(fleet: Fleet, job: Job) -> BoolArray:
+    ranks = allowed(fleet, job)
+    return fleet.available if ranks is None else ranks & fleet.available
+
+
+@overload
+def preferred(fleet: Fleet, job: Job, ranks: BoolArray) -> BoolArray: ...
+@overload
+def preferred(fleet: Fleet, job: Job, ranks: BoolArray | None) -> BoolArray | None: ...
+def preferred(fleet: Fleet, job: Job, ranks: BoolArray | None) -> BoolArray | None:
+    """Of `ranks`, those that are trusted, in its arm, probed and not in slow start, while one is left."""
+    was_probed = job.report is not None and job.report.layout == fleet.layout
+    wishes = [job.shortlist] if job.shortlist is not None and was_probed else []
+    if (of_arm := arm_of(fleet, job).ranks) is not None:
+        wishes = [of_arm, *wishes]
+    if fleet.restricted:
+        wishes = [preferences.trusted(fleet), *wishes, preferences.eased_in(fleet)]
+    for wish in wishes:
+        narrowed = wish if ranks is None else wish & ranks
+        ranks = narrowed if (narrowed & fleet.available).any() else ranks
+    return ranks
