@@ -31,9 +31,18 @@ def simulate(
     fleet: Annotated[str, typer.Option(help="reference, realistic, h100, h20, or a YAML file.")] = "reference",
     lockstep: Annotated[bool, typer.Option("--lockstep", help="Each step waits for the slowest rank.")] = False,
     ranks: Annotated[int | None, typer.Option(min=1, max=MAX_RANKS, help="Replaces the fleet's ranks.")] = None,
+    prefill_ranks: Annotated[
+        int | None,
+        typer.Option(min=1, max=MAX_RANKS, help="So many ranks of each replica only prefill, and the rest decode."),
+    ] = None,
+    splits: Annotated[
+        bool, typer.Option("--splits", help="Compare ways to split the ranks between prefill and decode, and no split.")
+    ] = False,
     policy: Annotated[
         list[str] | None,
-        typer.Option(help="A preset or a YAML file. Repeat it for more. Default: ours and the peers'."),
+        typer.Option(
+            help="A preset or a YAML file. Repeat it for more. Default: ours and, without --splits, the peers'."
+        ),
     ] = None,
     closed_loop: Annotated[
         bool, typer.Option("--closed-loop", help="Each turn of a trace's sessions waits for the reply before it.")
@@ -84,6 +93,8 @@ def simulate(
         fail(f"{option} means nothing with --users, who send when they are answered; change --users for the load", 2)
     if closed_loop and not (trace or users):
         fail("--closed-loop starts a trace's sessions at their timestamps; for a workload, give --users N", 2)
+    if splits and report is not None:
+        fail("--report is of one fleet; leave it out, or give --prefill-ranks N in place of --splits", 2)
     limits_s = _seconds("--slo-ttft", slo_ttft), _seconds("--slo-token", slo_token)
     if report is not None:
         _check_report(report, [*(trace or ()), Path(fleet), *map(Path, policy or ())])
@@ -91,11 +102,14 @@ def simulate(
     from adp_router.sim.simulator import inputs, offers, printing
     from adp_router.sim.simulator.findings import Findings
     from adp_router.sim.simulator.outcomes import Slo
+    from adp_router.sim.simulator.splits import measure_splits
     from adp_router.sim.simulator.study import Study
 
     try:
-        spec = inputs.load_fleet(fleet, lockstep=lockstep, ranks=ranks)
-        policies = {name: inputs.load_policy(name) for name in policy or _POLICIES}
+        spec = inputs.load_fleet(fleet, lockstep=lockstep, ranks=ranks, prefill_ranks=prefill_ranks)
+        if splits:
+            inputs.check_splits(spec)
+        policies = {name: inputs.load_policy(name) for name in policy or (_POLICIES[:1] if splits else _POLICIES)}
         if trace:
             traffic, notes = inputs.load_traces(trace, requests, spec.block_size, trace_block_size)
         else:
@@ -111,15 +125,18 @@ def simulate(
         print(note, file=sys.stderr)
     _check_sessions(offer, users, is_trace=bool(trace))
     study = Study(offer, spec, Slo(*limits_s))
+    if splits:
+        with printing.progress() as follow:
+            compared = measure_splits(study, policies, follow, with_capacity=capacity)
+        printing.show(compared, as_json=json)
+        return
     with printing.progress() as follow:
         results = [
             study.measure(name, chosen, follow, with_capacity=capacity or report is not None)
             for name, chosen in policies.items()
         ]
     findings = Findings(study, results)
-    (printing.print_json if json else printing.print_tables)(findings)
-    if findings.warning:
-        print(findings.warning, file=sys.stderr)
+    printing.show(findings, as_json=json)
     if report is not None:
         from adp_router.sim.simulator.report import render
 

@@ -84,7 +84,7 @@ class TransferSpec(Settings):
 
 
 class FleetSpec(Settings):
-    """Identical replicas. The defaults are the reference fleet."""
+    """Identical replicas, and perhaps others that prefill for them. The defaults are the reference fleet."""
 
     replicas: int = Field(1, ge=1, le=MAX_RANKS)
     ranks: int = Field(8, ge=1, le=MAX_RANKS)
@@ -111,8 +111,12 @@ class FleetSpec(Settings):
     transfer: TransferSpec = TransferSpec()
 
     @property
+    def prefill_ranks(self) -> int:
+        return 0 if self.prefill is None else self.prefill.replicas * self.prefill.ranks
+
+    @property
     def all_ranks(self) -> int:
-        return sum(spec.ranks for _, spec in self.members())
+        return self.prefill_ranks + self.replicas * self.ranks
 
     def members(self) -> list[tuple[Role, "FleetSpec"]]:
         """Each replica with its role, those that prefill first."""

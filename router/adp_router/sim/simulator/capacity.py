@@ -4,8 +4,8 @@ from collections.abc import Callable
 from math import sqrt
 
 ATTAINMENT = 0.9
+PRECISION = 1.06
 
-_PRECISION = 1.06
 _MAX_FACTOR = 1024
 
 
@@ -16,7 +16,7 @@ def find_capacity(attainment_at: Callable[[float], float], start: float, step: f
     """
     rate, share = start, attainment_at(start)
     passed, failed = ((rate, share), None) if share >= ATTAINMENT else (None, (rate, share))
-    while passed is None or failed is None or failed[0] / passed[0] > _PRECISION:
+    while passed is None or failed is None or failed[0] / passed[0] > PRECISION:
         if passed is None or failed is None:
             rate = rate / step if passed is None else rate * step
             step = min(step * step, 2.0)

@@ -1,12 +1,14 @@
 """What a study found, as the sentences and tables that the terminal and the report share."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import takewhile
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
+from adp_router.sim.simulator import layouts
 from adp_router.sim.simulator.capacity import ATTAINMENT
+from adp_router.sim.simulator.offers import Offer
 from adp_router.sim.simulator.study import Result, Study
 from adp_router.sim.simulator.traffic import count_sessions
 from adp_router.sim.simulator.verdict import LATENCY, MIN_REQUESTS, THROUGHPUT, best_first, judge
@@ -17,14 +19,19 @@ _COLUMNS = {
     "ttft_p99_s": ("TTFT p99", "{:.2f} s"),
     "latency_mean_s": ("Latency mean", "{:.1f} s"),
     "slo_attainment": ("Within SLO", "{:.1%}"),
-}
-_CLOSED_COLUMNS = _COLUMNS | {THROUGHPUT: ("Output tokens/s", "{:,.0f}")}
-"""In an open loop it is the traffic that sets the tokens a second."""
-_SESSION_COLUMNS = {
+    THROUGHPUT: ("Output tokens/s", "{:,.0f}"),
+    "paired_share": ("Paired", "{:.1%}"),
+    "transfer_mean_s": ("Transfer mean", "{:.0f} ms"),
+    "token_mean_s": ("Between tokens", "{:.1f} ms"),
     "session_mean_s": ("Session time, mean", "{:.1f} s"),
     "session_wait_mean_s": ("New session's wait, mean", "{:.2f} s"),
     "session_wait_max_s": ("Longest wait", "{:.2f} s"),
 }
+_OPEN = "hit_rate", "ttft_mean_s", "ttft_p99_s", LATENCY, "slo_attainment"
+_CLOSED = *_OPEN, THROUGHPUT
+"""In an open loop it is the traffic that sets the tokens a second."""
+_PAIRS = "paired_share", "transfer_mean_s", "token_mean_s"
+_SESSIONS = "session_mean_s", "session_wait_mean_s", "session_wait_max_s"
 
 
 class Grid(NamedTuple):
@@ -40,7 +47,7 @@ class Findings:
         figure = THROUGHPUT if study.has_users else LATENCY
         self.ranked = best_first(results, figure)
         self.verdict = judge(results, figure)
-        self.label = _labels([result.policy for result in results])
+        self.label = labels([result.policy for result in results])
 
     @cached_property
     def pooled_hit_rate(self) -> float:
@@ -56,13 +63,7 @@ class Findings:
 
     @property
     def setting(self) -> str:
-        fleet, offer = self.study.fleet, self.study.offer
-        ranks = f"{fleet.replicas} x {fleet.ranks}" if fleet.replicas > 1 else fleet.ranks
-        kind = "lockstep" if fleet.lockstep else "independent"
-        load = f"{'from' if self.study.has_users else 'at'} {offer.show(offer.load)}"
-        loop = " in a closed loop" if offer.is_closed else ""
-        requests = self.results[0].figures["requests"]
-        return f"Simulated: {requests:,} requests of {offer.traffic.name} {load}{loop}, {ranks} {kind} ranks."
+        return describe_setting(self.study, self.results[0], layouts.describe(self.study.fleet))
 
     @property
     def headline(self) -> str | None:
@@ -112,42 +113,56 @@ class Findings:
                 f"The fewest ranks that keep {ATTAINMENT:.0%} of requests within the SLO at this load, "
                 f"and the {load} at which this fleet does."
             )
-            yield self._grid({"Ranks needed": self._ranks, "Capacity": self._capacity}, note)
-        note = (
-            f"SLO: the first token within {slo.ttft_s:g} s, and then {slo.token_s * 1000:g} ms a token. "
-            f"One pooled cache of the same size would hit {self.pooled_hit_rate:.1%}."
-        )
-        yield self._grid(_formats(_CLOSED_COLUMNS if study.offer.is_closed else _COLUMNS), note)
+            if study.fleet.prefill is not None:
+                note += " The ranks are those of both roles, in the fleet's proportion."
+            yield self._grid({"Ranks needed": self._ranks, "Capacity": partial(show_capacity, study.offer)}, note)
+        note = f"SLO: {slo.describe()}. One pooled cache of the same size would hit {self.pooled_hit_rate:.1%}."
+        yield self._grid(formats(_CLOSED if study.offer.is_closed else _OPEN), note)
+        if study.fleet.prefill is not None:
+            note = "A paired request ran as two legs. Its transfer lasts from the prefill's end to the first token."
+            yield self._grid(formats(_PAIRS), note)
         arrivals = study.offer.traffic.arrivals
         if study.offer.is_closed and count_sessions(arrivals) < len(arrivals):
             note = "A session's time includes its pauses. Its wait is the time that its first turn spent in the router."
-            yield self._grid(_formats(_SESSION_COLUMNS), note)
+            yield self._grid(formats(_SESSIONS), note)
 
     def _grid(self, columns: dict[str, Callable[[dict[str, Any]], str]], note: str) -> Grid:
         rows = [[self.label[one.policy], *(show(one.figures) for show in columns.values())] for one in self.ranked]
         return Grid(["Policy", *columns], rows, note)
 
     def _ranks(self, figures: dict[str, Any]) -> str:
-        return str(figures["ranks_needed"] or f"over {self.study.most_ranks}")
-
-    def _capacity(self, figures: dict[str, Any]) -> str:
-        show, (passed, failed) = self.study.offer.show, figures["capacity_bounds"]
-        if figures["capacity"] is not None:
-            return show(figures["capacity"])
-        return f"under {show(failed)}" if passed is None else f"over {show(passed)}"
+        return str(figures["ranks_needed"] or f"over {self.study.largest_fleet.all_ranks}")
 
 
-def _formats(columns: dict[str, tuple[str, str]]) -> dict[str, Callable[[dict[str, Any]], str]]:
-    def cell(key: str, form: str) -> Callable[[dict[str, Any]], str]:
-        return lambda figures: form.format(figures[key])
+def describe_setting(study: Study, result: Result, ranks: str) -> str:
+    offer, requests = study.offer, result.figures["requests"]
+    kind = "lockstep" if study.fleet.lockstep else "independent"
+    load = f"{'from' if study.has_users else 'at'} {offer.show(offer.load)}"
+    loop = " in a closed loop" if offer.is_closed else ""
+    return f"Simulated: {requests:,} requests of {offer.traffic.name} {load}{loop}, {ranks} {kind} ranks."
 
-    return {heading: cell(key, form) for key, (heading, form) in columns.items()}
+
+def show_capacity(offer: Offer, figures: dict[str, Any]) -> str:
+    passed, failed = figures["capacity_bounds"]
+    if figures["capacity"] is not None:
+        return offer.show(figures["capacity"])
+    return f"under {offer.show(failed)}" if passed is None else f"over {offer.show(passed)}"
 
 
-def _labels(names: Sequence[str]) -> dict[str, str]:
+def formats(keys: Sequence[str]) -> dict[str, Callable[[dict[str, Any]], str]]:
+    """The heading of each figure's column, and what writes its cells."""
+
+    def cell(key: str, figures: dict[str, Any]) -> str:
+        form, value = _COLUMNS[key][1], figures[key]
+        return "-" if value is None else form.format(value * 1000 if form.endswith(" ms") else value)
+
+    return {_COLUMNS[key][0]: partial(cell, key) for key in keys}
+
+
+def labels(names: Sequence[str]) -> dict[str, str]:
     """Files lose the folders that they all have in common, unless two would then read alike."""
     paths = {name: parts for name in names if len(parts := PurePath(name).parts) > 1}
     levels = zip(*(parts[:-1] for parts in paths.values()), strict=False)
     common = len(list(takewhile(lambda folders: len(set(folders)) == 1, levels)))
-    labels = {name: str(PurePath(*paths[name][common:])) if name in paths else name for name in names}
-    return labels if len(set(labels.values())) == len(labels) else {name: name for name in names}
+    short = {name: str(PurePath(*paths[name][common:])) if name in paths else name for name in names}
+    return short if len(set(short.values())) == len(short) else {name: name for name in names}

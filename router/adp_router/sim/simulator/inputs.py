@@ -12,6 +12,7 @@ from adp_policies.spec import PolicySpec, preset_names
 from adp_router.config.document import ConfigError, Document, Problem
 from adp_router.config.schema import MAX_RANKS
 from adp_router.sim.model import FLEETS, FleetSpec
+from adp_router.sim.simulator import layouts
 from adp_router.sim.simulator.offers import Traffic
 from adp_router.sim.simulator.traces import read_traces
 from adp_router.sim.simulator.workloads import GENERATORS, generate
@@ -21,12 +22,36 @@ Section = TypeVar("Section", bound=Settings)
 _REQUESTS = 1000
 
 
-def load_fleet(name: str, *, lockstep: bool = False, ranks: int | None = None) -> FleetSpec:
+def load_fleet(
+    name: str, *, lockstep: bool = False, ranks: int | None = None, prefill_ranks: int | None = None
+) -> FleetSpec:
     fleet = FLEETS.get(name) or _read("--fleet", name, FLEETS, FleetSpec)
     changes: dict[str, Any] = {"lockstep": fleet.lockstep or lockstep, "ranks": ranks or fleet.ranks}
-    if fleet.replicas * changes["ranks"] > MAX_RANKS:
+    fleet = fleet.model_copy(update=changes)
+    if fleet.all_ranks > MAX_RANKS:
         raise ConfigError(Problem(name, None, (), f"there are too many ranks; use at most {MAX_RANKS} in all"))
-    return fleet.model_copy(update=changes)
+    if prefill_ranks is None:
+        return fleet
+    if fleet.prefill is not None:
+        problem = f"{name} is split already; change its key prefill, or remove that key"
+    elif prefill_ranks >= fleet.ranks:
+        problem = f"a replica has {fleet.ranks} rank(s), and one must be left to decode; use fewer, or raise --ranks"
+    else:
+        return layouts.split_ranks(fleet, prefill_ranks)
+    raise ConfigError(Problem("--prefill-ranks", None, (), problem))
+
+
+def check_splits(fleet: FleetSpec) -> None:
+    if fleet.all_ranks == 1:
+        problem = "one rank cannot be split; raise --ranks"
+    elif not layouts.unsplit(fleet):
+        problem = (
+            f"{layouts.describe(fleet)} ranks make no fleet of equal replicas; "
+            "give both roles the same replicas or the same ranks, or remove the key prefill"
+        )
+    else:
+        return
+    raise ConfigError(Problem("--splits", None, (), problem))
 
 
 def load_policy(name: str) -> PolicySpec:

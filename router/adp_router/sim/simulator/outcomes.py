@@ -21,6 +21,9 @@ class Slo(NamedTuple):
     token_s: float = 0.1
     """The mean time for each token after the first."""
 
+    def describe(self) -> str:
+        return f"the first token within {self.ttft_s:g} s, and then {self.token_s * 1000:g} ms a token"
+
 
 @dataclass(frozen=True)
 class Outcomes:
@@ -59,12 +62,13 @@ class Outcomes:
 
     def note_prefill(self, at: int, rank: int, placed_s: float, work: model.Job) -> None:
         self.prefill_rank[at], self.cached_tokens[at], self.placed_s[at] = rank, work.cached_tokens or 0, placed_s
-        self.prefilled_s[at] = work.finished_at
+        self.prefilled_s[at], self.preemptions[at] = work.finished_at, work.preemptions
 
     def note(self, at: int, rank: int, placed_s: float, work: model.Job) -> None:
         if not work.is_transferred:
             self.prefill_rank[at], self.cached_tokens[at], self.placed_s[at] = rank, work.cached_tokens or 0, placed_s
-        self.rank[at], self.preemptions[at] = rank, work.preemptions
+        self.rank[at] = rank
+        self.preemptions[at] += work.preemptions
         self.first_token_s[at], self.finished_s[at] = work.first_token_at, work.finished_at
 
     @property
@@ -120,6 +124,9 @@ class Outcomes:
     def figures(self, slo: Slo) -> dict[str, Any]:
         latency_s, held_s = self.latency_s, self.placed_s - self.arrived_s
         prefilled = np.bincount(self.prefill_rank, self.prompt_tokens - self.cached_tokens, self.ranks)
+        is_paired = self.is_paired
+        legs = np.bincount(np.concatenate([self.rank, self.prefill_rank[is_paired]]), minlength=self.ranks)
+        transfer_s = (self.first_token_s - self.prefilled_s)[is_paired]
         return {
             "requests": len(self.rank),
             "hit_rate": float(self.cached_tokens.sum() / self.prompt_tokens.sum()),
@@ -137,6 +144,8 @@ class Outcomes:
             "held_mean_s": float(held_s.mean()),
             "held_max_s": float(held_s.max()),
             "preemptions": int(self.preemptions.sum()),
-            "requests_by_rank": np.bincount(self.rank, minlength=self.ranks).tolist(),
+            "paired_share": float(is_paired.mean()),
+            "transfer_mean_s": float(transfer_s.mean()) if len(transfer_s) else None,
+            "requests_by_rank": legs.tolist(),
             "prefilled_tokens_by_rank": prefilled.astype(np.int64).tolist(),
         }

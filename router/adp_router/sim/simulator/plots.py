@@ -51,14 +51,11 @@ def attainment(axes: Axes, findings: Findings) -> None:
 
 
 def load(axes: Axes, findings: Findings) -> None:
-    """A row for each policy and a cell for each rank, which stays readable with many of both."""
-    tokens = np.array([result.figures["prefilled_tokens_by_rank"] for result in findings.ranked]) / 1000
-    cells = axes.imshow(tokens, aspect="auto", interpolation="nearest", cmap="Blues", vmin=0)
-    axes.figure.colorbar(cells, label="Thousands of tokens prefilled")
-    axes.hlines(np.arange(1, len(tokens)) - 0.5, -0.5, tokens.shape[1] - 0.5, color="white", linewidth=3)
-    axes.set_yticks(range(len(tokens)), _labels(findings))
-    axes.set(xlabel="Rank")
-    axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
+    _by_rank(axes, findings, "prefilled_tokens_by_rank", 1000, "Thousands of tokens prefilled")
+
+
+def requests(axes: Axes, findings: Findings) -> None:
+    _by_rank(axes, findings, "requests_by_rank", 1, "Requests or legs")
 
 
 def hit_rate(axes: Axes, findings: Findings) -> None:
@@ -71,6 +68,20 @@ def hit_rate(axes: Axes, findings: Findings) -> None:
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.invert_yaxis()
     axes.legend(frameon=False, loc="lower center", bbox_to_anchor=(0.5, 1))
+
+
+def _by_rank(axes: Axes, findings: Findings, figure: str, unit: int, label: str) -> None:
+    """A row for each policy and a cell for each rank, which stays readable with many of both."""
+    values = np.array([result.figures[figure] for result in findings.ranked]) / unit
+    cells = axes.imshow(values, aspect="auto", interpolation="nearest", cmap="Blues", vmin=0)
+    axes.figure.colorbar(cells, label=label)
+    axes.hlines(np.arange(1, len(values)) - 0.5, -0.5, values.shape[1] - 0.5, color="white", linewidth=3)
+    axes.set_yticks(range(len(values)), _labels(findings))
+    axes.set(xlabel="Rank")
+    axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
+    if prefill_ranks := findings.study.fleet.prefill_ranks:
+        axes.axvline(prefill_ranks - 0.5, color="C1", linewidth=2)
+        axes.set(xlabel="Rank: prefill to the left of the line, decode to the right")
 
 
 def _labels(findings: Findings) -> list[str]:

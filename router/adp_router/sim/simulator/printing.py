@@ -1,6 +1,7 @@
 """Results as tables or as JSON, and the progress bar."""
 
 import json
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -10,6 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Column, Table
 
 from adp_router.sim.simulator.findings import Findings
+from adp_router.sim.simulator.splits import SplitFindings
 from adp_router.sim.simulator.study import Follow
 
 
@@ -23,7 +25,16 @@ def progress() -> Iterator[Follow]:
         yield lambda label, total, arrived: bar.update(task, description=label, total=total, completed=arrived)
 
 
-def print_tables(findings: Findings) -> None:
+def show(findings: Findings | SplitFindings, *, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(findings.as_json()))
+    else:
+        _print_tables(findings)
+    if findings.warning:
+        print(findings.warning, file=sys.stderr)
+
+
+def _print_tables(findings: Findings | SplitFindings) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     if findings.headline:
         console.print(findings.headline, style="bold")
@@ -43,7 +54,3 @@ def print_tables(findings: Findings) -> None:
 def _on_two_lines(headings: Sequence[str]) -> list[str]:
     """That leaves room for long names of policies."""
     return ["\n".join(heading.rsplit(" ", 1)) for heading in headings]
-
-
-def print_json(findings: Findings) -> None:
-    print(json.dumps(findings.as_json()))

@@ -26,6 +26,8 @@ _PLOTS: dict[str, plots.Plot] = {
     "Load by rank": plots.load,
     "Hit rate, against one pooled cache": plots.hit_rate,
 }
+_SPLIT_PLOTS = _PLOTS | {"Requests by rank": plots.requests}
+"""A decode rank prefills little or nothing, so its tokens do not show its load."""
 
 
 def render(findings: Findings, seed: int, jitter_s: float) -> str:
@@ -33,7 +35,7 @@ def render(findings: Findings, seed: int, jitter_s: float) -> str:
     sections = "".join(
         f'<section><h2>{title}</h2><img alt="{title}" '
         f'src="data:image/svg+xml;base64,{b64encode(plots.svg(draw, findings)).decode()}"></section>'
-        for title, draw in _PLOTS.items()
+        for title, draw in (_PLOTS if findings.study.fleet.prefill is None else _SPLIT_PLOTS).items()
     )
     return f"""<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">

@@ -10,6 +10,7 @@ import numpy as np
 from adp_policies.spec import PolicySpec
 from adp_router.config.schema import MAX_RANKS
 from adp_router.sim.model import FleetSpec
+from adp_router.sim.simulator import layouts
 from adp_router.sim.simulator.capacity import ATTAINMENT, find_last
 from adp_router.sim.simulator.offers import ByUsers, Offer
 from adp_router.sim.simulator.outcomes import Outcomes, Slo
@@ -62,29 +63,34 @@ class Study:
         return isinstance(self.offer, ByUsers)
 
     @property
-    def most_ranks(self) -> int:
-        """The most, in all replicas, that the search for the ranks needed tries."""
-        replicas = self.fleet.replicas
-        return replicas * min(_MAX_GROWTH * self.fleet.ranks, MAX_RANKS // replicas)
+    def largest_fleet(self) -> FleetSpec:
+        """The last that the search for the ranks needed tries."""
+        resized, width = partial(layouts.with_width, self.fleet), layouts.width(self.fleet)
+        return resized(find_last(lambda ranks: resized(ranks).all_ranks <= MAX_RANKS, width, _MAX_GROWTH * width))
 
     def pooled_hit_rate(self, outcome: Outcomes) -> float:
         """With the requests in the order in which they came in that run."""
         arrivals = self.offer.arrivals(self.offer.load)
         return pooled_hit_rate([arrivals[at] for at in np.argsort(outcome.arrived_s, kind="stable")], self.fleet)
 
-    def measure(self, name: str, policy: PolicySpec, follow: Follow, *, with_capacity: bool) -> Result:
+    def measure(
+        self, name: str, policy: PolicySpec, follow: Follow, *, with_capacity: bool, with_ranks: bool = True
+    ) -> Result:
+        """The ranks needed are searched for only together with the capacity."""
         runs = _Runs(self, name, policy, follow)
-        outcome, first = runs.run(self.offer.load, self.fleet.ranks, 0)
+        outcome, first = runs.run(self.offer.load, layouts.width(self.fleet), 0)
         figures = {"policy": name} | outcome.figures(self.slo)
         relied_on = [first] if self.has_users else []
         by_load: dict[float, float] = {}
         if with_capacity:
-            capacity, ranks = runs.steadily(runs.capacity), runs.steadily(runs.ranks_needed)
+            capacity = runs.steadily(runs.capacity)
+            ranks = runs.steadily(runs.ranks_needed) if with_ranks else _NOT_FOUND
             by_load = {trial.load: trial.attainment for trial in sorted(capacity.trials)}
             failed = min((load for load, share in by_load.items() if share < ATTAINMENT), default=None)
             figures["capacity"] = capacity.value
             figures["capacity_bounds"] = [capacity.passed and capacity.passed.load, failed]
-            figures["ranks_needed"] = ranks.value and int(ranks.value) * self.fleet.replicas
+            if with_ranks:
+                figures["ranks_needed"] = ranks.value and layouts.with_width(self.fleet, int(ranks.value)).all_ranks
             relied_on += [found.passed for found in (capacity, ranks) if found.passed]
         short = [trial.requests for trial in relied_on if trial.shortfall > 1]
         if with_capacity or self.has_users:
@@ -93,7 +99,7 @@ class Study:
 
 
 class _Runs:
-    """One policy's runs, of which none is made twice."""
+    """One policy's runs, of which none is made twice. Their `ranks` are those of the fleet's largest replica."""
 
     def __init__(self, study: Study, name: str, policy: PolicySpec, follow: Follow) -> None:
         self._study, self._name, self._policy, self._follow = study, name, policy, follow
@@ -101,8 +107,8 @@ class _Runs:
 
     def run(self, load: float, ranks: int, requests: int) -> tuple[Outcomes, _Trial]:
         offer, slo = self._study.offer, self._study.slo
-        arrivals, fleet = offer.arrivals(load, requests), self._study.fleet.model_copy(update={"ranks": ranks})
-        label = f"{self._name} at {offer.show(load)}, {ranks * fleet.replicas} ranks"
+        arrivals, fleet = offer.arrivals(load, requests), layouts.with_width(self._study.fleet, ranks)
+        label = f"{self._name} at {offer.show(load)}, {layouts.describe(fleet)} ranks"
         outcome = offer.simulation(fleet, self._policy, arrivals, load).run(partial(self._follow, label, len(arrivals)))
         trial = _Trial(load, len(arrivals), outcome.attainment(slo), offer.shortfall(outcome, load, slo))
         self._trials[load, ranks, requests] = trial
@@ -122,7 +128,7 @@ class _Runs:
         trials: list[_Trial] = []
 
         def attainment_at(load: float) -> float:
-            trials.append(self._trial(load, self._study.fleet.ranks, requests))
+            trials.append(self._trial(load, layouts.width(self._study.fleet), requests))
             return trials[-1].attainment
 
         near = None
@@ -132,14 +138,13 @@ class _Runs:
         return _Found(value, max((trial for trial in trials if trial.attainment >= ATTAINMENT), default=None), trials)
 
     def ranks_needed(self, requests: int, shorter: _Found) -> _Found:
-        """In each replica."""
         study = self._study
-        top, with_ranks = study.most_ranks // study.fleet.replicas, partial(self._trial, study.offer.load)
+        top, with_ranks = layouts.width(study.largest_fleet), partial(self._trial, study.offer.load)
 
         def are_too_few(ranks: int) -> bool:
             return with_ranks(ranks, requests).attainment < ATTAINMENT
 
-        start = int(shorter.value or study.fleet.ranks)
+        start = int(shorter.value or layouts.width(study.fleet))
         if study.fleet.lockstep and not shorter.value and are_too_few(start):
             start = 1  # it may be that there are too many, as each waits for the slowest
         ranks = find_last(are_too_few, start, top) + 1

@@ -5,6 +5,7 @@ from random import Random
 from typing import NamedTuple
 
 from adp_router.cache.kernels import Keys
+from adp_router.config.transfer import PROTOCOLS
 from adp_router.sim.model import FleetSpec
 from adp_router.sim.model.blocks import PrefixCache
 
@@ -49,12 +50,19 @@ def retime(
 
 
 def pooled_hit_rate(arrivals: Sequence[Arrival], fleet: FleetSpec) -> float:
-    """The hit rate of one LRU cache as large as all the ranks' together, which serves each request as it arrives."""
+    """The hit rate of one LRU cache as large as all the ranks' together, which serves each request as it arrives.
+
+    Where every request is paired, only the prefill ranks' caches save any work, and they never hold a reply.
+    """
+    may_run_whole = fleet.prefill is None or (
+        fleet.transfer.conditional and PROTOCOLS[fleet.transfer.protocol].serves_whole
+    )
+    ranks = fleet.all_ranks if may_run_whole else fleet.prefill_ranks
     cache, cached_blocks = PrefixCache(), 0
     for arrival in arrivals:
-        keys = arrival.keys.tolist()
+        keys = arrival.keys[: None if may_run_whole else arrival.prompt_tokens // fleet.block_size].tolist()
         cached_blocks += cache.match(keys, 0, min(len(keys), (arrival.prompt_tokens - 1) // fleet.block_size))
         cache.hold(keys, 0, len(keys))
         cache.release(keys)
-        cache.shrink(fleet.replicas * fleet.ranks * fleet.cache_blocks)
+        cache.shrink(ranks * fleet.cache_blocks)
     return cached_blocks * fleet.block_size / sum(arrival.prompt_tokens for arrival in arrivals)

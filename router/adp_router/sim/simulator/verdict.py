@@ -42,14 +42,19 @@ def judge(results: Sequence[Result], figure: str) -> Verdict | None:
     if len(results) < 2:
         return None
     best, second, *_ = best_first(results, figure)
-    ratio, interval = best.figures[figure] / second.figures[figure], None
-    if best.figures["requests"] >= MIN_REQUESTS:
-        ours, theirs = _batches(best.outcome, figure), _batches(second.outcome, figure)
-        # On a log scale, so that it does not matter which of the two came out ahead.
-        error = np.std(ours / ours.mean() - theirs / theirs.mean(), ddof=1) / np.sqrt(_BATCHES)
-        factor = float(np.exp(_STUDENT_T * error))
-        interval = ratio / factor, ratio * factor
-    return Verdict(figure, best.policy, second.policy, ratio, interval)
+    return Verdict(figure, best.policy, second.policy, *compare(best, second, figure))
+
+
+def compare(one: Result, other: Result, figure: str) -> tuple[float, tuple[float, float] | None]:
+    """The one's figure over the other's, and the interval of that ratio."""
+    ratio = one.figures[figure] / other.figures[figure]
+    if one.figures["requests"] < MIN_REQUESTS:
+        return ratio, None
+    ours, theirs = _batches(one.outcome, figure), _batches(other.outcome, figure)
+    # On a log scale, so that it does not matter which of the two came out ahead.
+    error = np.std(ours / ours.mean() - theirs / theirs.mean(), ddof=1) / np.sqrt(_BATCHES)
+    factor = float(np.exp(_STUDENT_T * error))
+    return ratio, (ratio / factor, ratio * factor)
 
 
 def _batches(outcome: Outcomes, figure: str) -> FloatArray:
