@@ -92,6 +92,13 @@ async def test_an_engine_that_cannot_be_measured_gets_advice_and_no_file(tmp_pat
     assert advice in result.stderr.splitlines()[-1]
 
 
+async def test_a_split_pool_is_refused_before_any_request(tmp_path):
+    async with Stub() as stub:
+        path = configured(tmp_path, *({"name": role, "url": stub.url, "role": role} for role in ("prefill", "decode")))
+        result = await run("calibrate", tmp_path / "fleet.yaml", "-c", path)
+    assert (result.exit_code, "--endpoint URL" in result.stderr, stub.seen) == (2, True, [])
+
+
 async def test_an_engine_that_is_down_or_has_fewer_ranks_gets_advice(tmp_path):
     async with Emulator(ranks=2) as engine:
         fewer = await run("calibrate", tmp_path / "fleet.yaml", "--endpoint", engine.url, "--ranks", 3)

@@ -27,6 +27,12 @@ def calibrate(
     Example: adp-router calibrate fleet.yaml --endpoint http://127.0.0.1:8000
     """
     _, loaded = settings.from_options(config, endpoints, endpoint={"engine": engine, "ranks": ranks}, pool={}, top={})
+    if loaded.pools[0].declares_split:
+        settings.fail(
+            "The first pool splits prefill from decode, and calibrate times one replica that does both; "
+            "give such a replica with --endpoint URL, and then try simulate --splits on the file.",
+            2,
+        )
     if os.path.lexists(file):
         settings.fail(f"{file} exists; remove it, or name another file.", 2)
     if not (os.path.isdir(file.parent) and os.access(file.parent, os.W_OK)):  # noqa: PTH112 (it never raises)
