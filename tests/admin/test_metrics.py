@@ -19,6 +19,7 @@ from adp_router.telemetry.lag import watch_lag
 from adp_router.telemetry.metrics import Metrics
 from tests.support.paths import ROOT
 from tests.support.routers import ids, running
+from tests.support.split_stubs import split_pool
 from tests.support.stubs import Stub
 from tests.support.waiting import until
 
@@ -58,7 +59,10 @@ async def test_the_manual_lists_every_metric_with_its_labels(labels_of):
 async def test_the_manual_lists_every_field_of_the_log_line(router):
     await router.complete(ids(20))
     (line,) = await until(lambda: router.lines)
-    assert {name for names, _ in table_rows("The log line") for name in names} == line.keys()
+    async with split_pool() as (split, _, _):
+        await split.complete(ids(20))
+        (of_pair,) = await until(lambda: split.lines)
+    assert {name for names, _ in table_rows("The log line") for name in names} == of_pair.keys() > line.keys()
 
 
 async def test_the_manual_lists_every_admin_route_with_its_token(router):

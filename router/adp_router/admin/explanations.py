@@ -73,19 +73,20 @@ class ExplanationRoutes:
             raise RefusedError(503, "no_healthy_rank", "The pool has no ranks.")
         verdict, report = pool.dispatcher.explain(job, job.arrived_s), pool.dispatcher.report_for(job)
         unanswered, shortlist, age_s = (None, None, None) if report is None else (report.unanswered, job.shortlist, 0.0)
-        why, inputs = reason_for(verdict, job), read_inputs(pool.fleet, pool.feeds)
+        why, inputs = reason_for(pool.fleet, verdict, job), read_inputs(pool.fleet, pool.feeds)
         attempt = Attempt(verdict, why, inputs, time.monotonic(), unanswered, shortlist, age_s, job.trust)
         decision = Decision(None, wanted.pool, wanted.tenant, time.time(), [attempt], prompt_tokens=job.prompt.length)
         decision.arm = arm
         attempt.shadow = None if pool.shadow is None else pool.shadow.preview(verdict, job.arrived_s)
         if verdict.rank is not None:
             decision.matched_tokens = int(verdict.request.matched_tokens[verdict.rank])
-        attempt.prices, attempt.unpaired = job.prices, job.unpaired
-        if job.leg is Leg.PREFILL:
+        attempt.note_leg(pool.fleet, job)
+        if job.leg is Leg.PREFILL and job.may_pair and verdict.rank is not None:
             decode = decode_leg(job, streams=wanted.streams)
             verdict = pool.dispatcher.explain(decode, job.arrived_s)
-            why = reason_for(verdict, decode)
+            why = reason_for(pool.fleet, verdict, decode)
             decision.attempts = [replace(attempt, verdict=verdict, why=why, shadow=None, prefill=attempt)]
+            decision.attempts[0].note_leg(pool.fleet, decode)
         return decision
 
 

@@ -4,10 +4,12 @@ import time
 from collections import OrderedDict
 from dataclasses import dataclass
 from itertools import compress, islice
+from math import isfinite
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from adp_policies import BoolArray
+from adp_policies.legs import Leg
 from adp_policies.verdicts import Verdict
 from adp_router.cache.keys import NO_TOKENS
 from adp_router.dispatch.jobs import Job
@@ -18,6 +20,7 @@ from adp_router.fleet.matching import Trust
 from adp_router.messages.placement import PlacementRequest
 from adp_router.messages.record import RequestRecord
 from adp_router.observe.inputs import RankInputs, read_inputs, realigned
+from adp_router.observe.legs import reword, side_of
 
 MAX_DECISIONS = 2048
 MAX_BYTES = 32 * 2**20
@@ -38,14 +41,16 @@ _NO_ATTEMPT = dict.fromkeys(("runner_up", "decided_by", "held_for", "retry", "sh
 }
 
 
-def reason_for(verdict: Verdict, job: Job) -> str | None:
+def reason_for(fleet: Fleet, verdict: Verdict, job: Job) -> str | None:
     """Why the job goes to its rank, in a word."""
     if job.front is not None:
         return "front"
     if verdict.rank is None or verdict.decided_by != "cost":
         return verdict.decided_by
     expected = verdict.request.expected_tokens
-    best = expected.item(expected.argmax())
+    side = side_of(fleet, job, verdict)
+    rivals = expected if side is None else expected[side]
+    best = rivals.item(rivals.argmax())
     return "no_match" if not best else "best_match" if expected.item(verdict.rank) == best else "outweighed"
 
 
@@ -64,6 +69,7 @@ class Attempt:
     shadow: Opinion | None = None
     prices: tuple[float, float] | None = None
     unpaired: str | None = None
+    side: BoolArray | None = None
     prefill: "Attempt | None" = None
     """The leg that came before this one."""
 
@@ -71,9 +77,19 @@ class Attempt:
     def chosen(self) -> str | None:
         return None if self.verdict.rank is None else self.verdict.ranks.ids[self.verdict.rank]
 
+    @property
+    def prefill_rank(self) -> str | None:
+        """Also while the attempt has no decode leg. A sidecar sees one leg, and no pair."""
+        first = self.prefill or self
+        return first.chosen if first.verdict.request.leg is Leg.PREFILL and first.why != "front" else None
+
+    def note_leg(self, fleet: Fleet, job: Job) -> None:
+        self.prices, self.unpaired, self.side = job.prices, job.unpaired, side_of(fleet, job, self.verdict)
+
     def describe(self) -> dict[str, Any]:
         described = self.verdict.describe()
         ranks = described.pop("ranks")
+        reword(ranks, self.verdict, self.side)
         endpoints = [rank["id"].rpartition("/")[0] for rank in ranks]
         listed = set(endpoints if self.shortlist is None else compress(endpoints, self.shortlist))
         for at, (rank, inputs) in enumerate(zip(ranks, self.inputs, strict=True)):
@@ -87,18 +103,15 @@ class Attempt:
                 drifts=self.trust is Trust.LEARNED,
             )
         shadow = self.shadow and self.shadow.describe()
-        prefill, prices = (
-            self.prefill and self.prefill.describe(),
-            self.prices or (self.prefill and self.prefill.prices),
-        )
+        first = self.prefill or self
+        prices = first.prices and [price if isfinite(price) else None for price in first.prices]
         legs = {
             "leg": self.verdict.request.leg,
             "unpaired": self.unpaired,
             "prices": prices and {"paired_s": prices[0], "whole_s": prices[1]},
-            "prefill": prefill,
+            "prefill": self.prefill and self.prefill.describe(),
         }
-        retry = self.retry or (self.prefill and self.prefill.retry)
-        return described | {"why": self.why, "retry": retry, "shadow": shadow, **legs, "ranks": ranks}
+        return described | {"why": self.why, "retry": first.retry, "shadow": shadow, **legs, "ranks": ranks}
 
 
 @dataclass(slots=True)
@@ -128,7 +141,7 @@ class Decision:
             "arm": self.arm,
             "tenant": self.tenant,
             "chosen": self.rank,
-            "prefill_rank": last and last.prefill and last.prefill.chosen,
+            "prefill_rank": last and last.prefill_rank,
             "unpaired": last and last.unpaired,
             "why": None if first is None else first.why,
             "held_s": None if first is None else round(first.verdict.held_s, 6),
@@ -173,6 +186,9 @@ class Decisions:
         assert lease is not None
         verdict, ranks = lease.verdict, len(lease.verdict.ranks.ids)
         verdict.request.leading_tokens = NO_TOKENS  # a view, which would keep the whole prompt
+        decision = self._kept.get(request.request_id)
+        if decision is None and job.follows_prefill:  # it has made way, and half of it would mislead
+            return
         size = _ATTEMPT_BYTES + 8 * ranks * (_ARRAYS_BESIDE_COSTS + len(verdict.costs))
         if verdict.request.reuse is not None:
             size += _ATTEMPT_BYTES + 8 * ranks * len(verdict.request.reuse)
@@ -186,17 +202,16 @@ class Decisions:
         probe_age_s = None if report is None or job.front is not None else lease.placed_s - job.probed_s
         unanswered, shortlist = (None, None) if report is None else (report.unanswered, job.shortlist)
         attempt = Attempt(verdict, why, inputs, now_s, unanswered, shortlist, probe_age_s, job.trust, job.retry, shadow)
-        decision = self._kept.get(request.request_id)
         if decision is None:
             decision = self._kept[request.request_id] = Decision(
                 request.request_id, fleet.name, request.tenant, time.time(), []
             )
             decision.arm = job.arm if fleet.config.arms else None
             size += _DECISION_BYTES
-        attempt.prices, attempt.unpaired = job.prices, job.unpaired
-        if job.follows_prefill and decision.attempts:
+        attempt.note_leg(fleet, job)
+        if job.follows_prefill:
             attempt.prefill = decision.attempts.pop()
-        else:
+        if attempt.prefill is None or job.leg is Leg.WHOLE:  # the hit that counts is that of the rank which prefills
             decision.prompt_tokens, decision.matched_tokens = job.prompt.length, matched_tokens
         decision.attempts.append(attempt)
         decision.rank, decision.fallback, decision.record = lease.rank.id, job.fallback, None
@@ -212,6 +227,8 @@ class Decisions:
             self._charge(decision, _DECISION_BYTES)
         if decision is not None:
             decision.record, decision.fallback, decision.arm = record, record.fallback, record.arm
+            if decision.attempts and record.unpaired:  # only the reply shows that it ended in its prefill
+                decision.attempts[-1].unpaired = record.unpaired
 
     def _charge(self, decision: Decision, size: int) -> None:
         decision.size_bytes += size

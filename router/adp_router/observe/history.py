@@ -60,6 +60,13 @@ class History:
                 "ttft_median_s": round(ttfts_s[len(ttfts_s) // 2], 4) if ttfts_s else None,
                 "ttft_p95_s": round(ttfts_s[int(len(ttfts_s) * 0.95)], 4) if ttfts_s else None,
                 "waiting": sum(len(pool.waiting) for pool in pools),
-                "active": sum(len(pool.leased) for pool in pools),
+                "active": sum(map(_active_requests, pools)),
             }
         )
+
+
+def _active_requests(pool: Dispatcher) -> int:
+    """A pair holds two leases only while its decode leg awaits its prefill leg."""
+    if pool.fleet.split is None:
+        return len(pool.leased)
+    return sum(job.lease is not None and not job.lease.awaits_prefill for job in pool.leased)

@@ -79,7 +79,7 @@ class RequestTelemetry:
         """Gives why the job goes to its rank, for the log line."""
         assert job.lease is not None
         metrics, name, rank = self.metrics, fleet.name, job.lease.rank.id
-        why = reason_for(job.lease.verdict, job)
+        why = reason_for(fleet, job.lease.verdict, job)
         if not job.follows_prefill:
             if job.leg is not Leg.DECODE:
                 metrics.prompt_tokens(name, rank).inc(job.prompt.length)
