@@ -8,6 +8,7 @@ from playwright.async_api import expect
 
 from adp_router.sim.emulator import Emulator
 from tests.support.routers import ids, running
+from tests.support.split_stubs import NOTHING_HANDED, split_pool
 from tests.support.stubs import Stub, usage
 from tests.support.waiting import PATIENCE_S, until
 
@@ -33,10 +34,43 @@ async def test_it_follows_the_traffic_and_a_decision_opens_into_its_explanation(
             await page.click(f"[data-request='{reply.headers['x-request-id']}']")
             rows = page.locator("dialog tbody tr")
             await expect(rows).to_contain_text([f"{reply.rank}chosen64", "runner-up", "excluded: down"])
+            await expect(page.locator(".replica .tag, dt:has-text('prefill'), th:text('prefill rank')")).to_have_count(
+                0
+            )
             await page.keyboard.press("Escape")
             await page.fill("#request-id", "../ranks")
             await page.keyboard.press("Enter")
             await expect(page.locator("dialog")).to_contain_text("No recent request has this id")
+
+
+async def test_a_split_pool_shows_roles_and_both_legs_with_their_times(page, tmp_path):
+    async with split_pool() as (router, prefill, _):
+        paired = await router.complete(ids(65), stream=True)
+        prefill.reply = NOTHING_HANDED
+        await router.complete(ids(65, 2))
+        await until(lambda: len(router.lines) == 2)
+        await page.goto(router.admin_url)
+        await expect(page.locator(".replica .tag")).to_have_text(["prefill", "decode"])
+        await expect(page.locator("#pools")).to_contain_text("2 prefill, 2 decode")
+        first = paired.headers["x-adp-prefill-rank"]
+        await expect(page.locator("[data-request]")).to_contain_text(["no transfer", f"{first}{paired.rank}"])
+        await page.screenshot(path=tmp_path / "split.png", full_page=True)
+        await page.click(f"[data-request='{paired.headers['x-request-id']}']")
+        await expect(page.locator("dialog p b")).to_have_text([f"Prefill on {first}.", f"Decode on {paired.rank}."])
+        await expect(page.locator("dialog tbody tr")).to_contain_text(["a/", "a/", "b/", "b/"])
+        await expect(page.locator("dialog tbody tr")).to_have_count(4)
+        await expect(page.locator("dt")).to_contain_text(["prefill", "prefill to decode leg", "prefill to first token"])
+        await page.screenshot(path=tmp_path / "legs.png")
+        await page.set_viewport_size({"width": 320, "height": 800})
+        assert not await page.evaluate(OVERFLOWS)
+
+
+async def test_a_replica_with_two_roles_gives_each_ranks_own(page):
+    async with Stub() as stub:
+        endpoints = ({"url": stub.url, "replica": "r", "role": role} for role in ("prefill", "decode"))
+        async with running(*endpoints) as router:
+            await page.goto(router.admin_url)
+            await expect(page.locator("[data-rank]")).to_contain_text(["a/0prefill", "b/0decode"])
 
 
 async def test_it_asks_for_a_token_and_works_with_a_read_token(page):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 
 import pytest
 from typer.testing import CliRunner
@@ -9,7 +10,9 @@ from typer.testing import CliRunner
 from adp_router.cli.main import app
 from tests.support.arrays import b64
 from tests.support.routers import ids, running
+from tests.support.split_stubs import NOTHING_HANDED, split_pool
 from tests.support.stubs import Stub
+from tests.support.waiting import until
 
 
 @pytest.fixture
@@ -27,6 +30,22 @@ async def explain(router, *arguments, token="keeper", stdin=None):
 
 def rows(result):
     return [line.split() for line in result.stdout.splitlines() if line.startswith("a/")]
+
+
+async def test_a_pair_is_a_table_for_each_leg_with_the_times_between():
+    async with split_pool() as (router, prefill, _):
+        reply = await router.complete(ids(65), stream=True)
+        prefill.reply = NOTHING_HANDED
+        whole = await router.complete(ids(65))
+        await until(lambda: len(router.lines) == 2)
+        paired, unpaired = [(await explain(router, one.headers["x-request-id"])).stdout for one in (reply, whole)]
+    facts, first, second = paired.split("\n\n")
+    assert re.findall(r"^(\w+) +[\d.]+ m?s from", facts, re.MULTILINE) == ["prefill", "handover", "transfer"]
+    assert first.startswith(f"Prefill: {reply.headers['x-adp-prefill-rank']} (no_match")
+    assert second.startswith(f"Decode: {reply.rank} (no_match")
+    assert ("b/" in first, "a/" in second, "transfer" in second) == (False, False, True)
+    assert "Left out for their role: 2" in first
+    assert re.search(rf"Chosen: {whole.rank} \(\w+; not paired: no_transfer", unpaired)
 
 
 async def test_a_past_request_is_a_table_with_the_chosen_rank_first(router):

@@ -49,7 +49,12 @@ def _shown(recent: list[Decision]) -> list[Decision]:
 def _describe_pool(pool: Pool) -> dict[str, Any]:
     fleet = pool.fleet
     ranks = [describe_rank(pool, rank) | {"cache_fill": _cache_fill(pool, rank)} for rank in fleet.ranks]
-    return {"name": fleet.name, "preset": fleet.config.policy.preset, "ranks": ranks}
+    return {
+        "name": fleet.name,
+        "preset": fleet.config.policy.preset,
+        "is_split": fleet.split is not None,
+        "ranks": ranks,
+    }
 
 
 def _cache_fill(pool: Pool, rank: Rank) -> float | None:

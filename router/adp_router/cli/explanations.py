@@ -10,6 +10,7 @@ from adp_router.cli.admin import printable
 
 _WIDTH = 1000  # a row that wraps, or is cut short, is of no use in a pipe
 _REUSE = ("branch", "cpu", "disk", "layer", "moved", "credited")
+_HEADINGS = {"prefill": "Prefill", "decode": "Decode"}
 
 
 def plain_console() -> Console:
@@ -40,14 +41,27 @@ def print_explanation(decision: dict[str, Any]) -> None:
         "ended by": outcome.get("ended_by"),
         "error": outcome.get("error"),
         "cached tokens": outcome.get("cached_tokens"),
+        "prefill": _span(outcome.get("prefill_s"), "from sending the prefill leg to its reply"),
+        "handover": _span(outcome.get("handover_s"), "from that reply to sending the decode leg"),
+        "transfer": _span(outcome.get("transfer_s"), "from that reply to the first token"),
     }
     for name, value in facts.items():
         if value is not None:
             console.print(f"{name:<15}{printable(value)}")
     for attempt in (*decision["earlier_attempts"], decision):
-        console.print(f"\n{_headline(attempt)}", style="bold")
-        if attempt["ranks"]:
-            console.print(_table(attempt))
+        if prefill := attempt.get("prefill"):
+            _print_leg(console, prefill)
+            _print_leg(console, attempt | {"retry": None, "prices": None})  # the first leg has told of both
+        else:
+            _print_leg(console, attempt)
+
+
+def _print_leg(console: Console, leg: dict[str, Any]) -> None:
+    console.print(f"\n{_headline(leg)}", style="bold")
+    if ranks := [rank for rank in leg["ranks"] if rank["excluded"] != "role"]:
+        console.print(_table(ranks, leg["chosen"]))
+    if others := len(leg["ranks"]) - len(ranks):
+        console.print(f"Left out for their role: {others} rank(s).", style="dim")
 
 
 def _headline(attempt: dict[str, Any]) -> str:
@@ -55,20 +69,26 @@ def _headline(attempt: dict[str, Any]) -> str:
         return "No rank is chosen."
     notes = [
         attempt["why"],
+        attempt.get("unpaired") and f"not paired: {attempt['unpaired']}",
+        attempt.get("prices") and _prices(**attempt["prices"]),
         attempt["runner_up"] and f"runner-up {attempt['runner_up']}",
         attempt["held_for"] and f"held for {attempt['held_for']}",
         attempt["held_s"] and f"waited {_time(attempt['held_s'])}",
         attempt["retry"] and f"retried after: {attempt['retry']}",
         attempt.get("shadow") and describe_opinion(attempt["shadow"]),
     ]
-    return f"Chosen: {attempt['chosen']} ({'; '.join(filter(None, notes))})"
+    heading = _HEADINGS.get(attempt.get("leg", ""), "Chosen")
+    return f"{heading}: {attempt['chosen']} ({'; '.join(filter(None, notes))})"
 
 
-def _table(attempt: dict[str, Any]) -> Table:
-    chosen = attempt["chosen"]
-    ranks = sorted(
-        attempt["ranks"], key=lambda rank: (rank["id"] != chosen, inf if rank["total"] is None else rank["total"])
-    )
+def _prices(paired_s: float | None, whole_s: float | None, **later_fields: object) -> str | None:
+    if paired_s is None or whole_s is None:
+        return None
+    return f"costs {paired_s:.4g} as a pair, {whole_s:.4g} whole"
+
+
+def _table(ranks: list[dict[str, Any]], chosen: str | None) -> Table:
+    ranks = sorted(ranks, key=lambda rank: (rank["id"] != chosen, inf if rank["total"] is None else rank["total"]))
     terms = list(ranks[0]["costs"])
     kinds = [kind for kind in _REUSE if any(rank.get(f"{kind}_tokens") for rank in ranks)]
     table = Table("rank", box=None, pad_edge=False)
@@ -95,6 +115,10 @@ def _table(attempt: dict[str, Any]) -> Table:
 
 def _input(source: str, age_s: float | None, doubt: str | None = None, **later_fields: object) -> str:
     return ", ".join(filter(None, (source, None if age_s is None else f"{_time(age_s)} old", doubt)))
+
+
+def _span(seconds: float | None, meaning: str) -> str | None:
+    return None if seconds is None else f"{_time(seconds)} {meaning}"
 
 
 def _time(seconds: float) -> str:

@@ -12,8 +12,21 @@ const WHY = {
 const REUSE = ["branch", "cpu", "disk", "layer", "moved", "credited"];
 const TERM_COLOURS = 6;
 const AWAITED = { room: "a rank with room", wave: "a wave of prefills", cache: "room in the caches" };
+const LEGS = { prefill: "Prefill on", decode: "Decode on" };
+const UNPAIRED = {
+  cheaper: ["faint", "It ran whole, as that cost less than a pair."],
+  arm: ["faint", "It ran whole, as the ranks of its arm have no roles."],
+  unsplittable: ["faint", "It ran whole, as such a request cannot be split."],
+  ended_in_prefill: ["faint", "Its reply ended in the prefill, so it needed no decode leg."],
+  no_prefill: ["warn", "It ran whole, as no prefill rank could take it."],
+  no_decode: ["warn", "It ran whole, as no decode rank could take it."],
+  no_transfer: ["warn", "The prefill rank handed nothing over, so this one prefilled again."],
+  transfer_failed: ["warn", "It ran whole, as its transfers had failed."],
+};
 
 const whyTag = (why) => (why ? span(`tag ${WHY[why]?.[1] ?? ""}`, WHY[why]?.[0] ?? why) : "–");
+
+const unpairedTag = (why) => why && span(`tag ${UNPAIRED[why]?.[0] ?? ""}`, why.replaceAll("_", " "));
 
 function outcomeOf({ outcome }) {
   if (!outcome) return span("faint", "running");
@@ -29,8 +42,9 @@ function drawDecisions(decisions) {
     ["request", "", (one) => el("button", { class: "link" }, one.request_id.slice(0, 8))],
     decisions.some((one) => one.tenant) && ["tenant", "clipped optional", (one) => one.tenant ?? "–"],
     decisions.some((one) => one.arm) && ["arm", "clipped optional", (one) => one.arm ?? "–"],
+    decisions.some((one) => one.prefill_rank) && ["prefill rank", "clipped optional", (one) => one.prefill_rank ?? "–"],
     ["rank", "clipped", (one) => one.chosen ?? "–"],
-    ["why", "", (one) => [whyTag(one.why), one.fallback && span("tag warn", one.fallback)]],
+    ["why", "", (one) => [whyTag(one.why), unpairedTag(one.unpaired), one.fallback && span("tag warn", one.fallback)]],
     ["prompt", "number optional", (one) => whole(one.prompt_tokens)],
     ["predicted hit", "wide optional", matched],
     ["real hit", "number optional", (one) => whole(one.outcome?.cached_tokens)],
@@ -46,9 +60,9 @@ function inputOf({ source, age_s, doubt }) {
   return [source, age_s != null && span("faint", ` ${duration(age_s)}`), doubt && span("tag warn", doubt)];
 }
 
-function drawAttempt(attempt) {
+function drawLeg(attempt) {
   const place = (rank) => (rank.id === attempt.chosen ? -Infinity : (rank.total ?? Number.MAX_VALUE));
-  const ranks = attempt.ranks.toSorted((one, other) => place(one) - place(other));
+  const ranks = attempt.ranks.filter((rank) => rank.excluded !== "role").sort((one, other) => place(one) - place(other));
   const terms = Object.keys(ranks[0].costs);
   const colourOf = (term) => `term-${terms.indexOf(term) % TERM_COLOURS}`;
   const dearest = Math.max(0, ...ranks.map((rank) => rank.total)) || 1;
@@ -72,18 +86,25 @@ function drawAttempt(attempt) {
     ["cache from", "", (rank) => inputOf(rank.inputs.cache)],
     ["load from", "", (rank) => inputOf(rank.inputs.load)],
   ];
+  const { paired_s, whole_s } = attempt.prices ?? {};
   const story = [
     attempt.retry && `The attempt before it failed (${attempt.retry}).`,
+    UNPAIRED[attempt.unpaired]?.[1],
+    paired_s != null && whole_s != null && `It cost ${figure(paired_s)} as a pair, and ${figure(whole_s)} whole.`,
     WHY[attempt.why]?.[2],
     attempt.held_for && `It waited ${duration(attempt.held_s)} for ${AWAITED[attempt.held_for] ?? attempt.held_for}.`,
     attempt.shadow && `The shadow policy ${opinionOf(attempt.shadow)}.`,
   ];
   const rows = table(columns, ranks, (rank) => ({ class: rank.id === attempt.chosen ? "chosen" : null }));
-  const sentence = el("p", {}, el("b", {}, `Sent to ${attempt.chosen}. `), story.filter(Boolean).join(" "));
+  const sentence = el("p", {}, el("b", {}, `${LEGS[attempt.leg] ?? "Sent to"} ${attempt.chosen}. `), story.filter(Boolean).join(" "));
   return el("section", {}, sentence, el("div", { class: "scrolls" }, rows));
 }
 
+// A pair's first leg tells of the retry and the prices.
+const legsOf = (attempt) => (attempt.prefill ? [attempt.prefill, { ...attempt, retry: null, prices: null }] : [attempt]);
+
 function drawExplanation(decision) {
+  const timed = (key) => (decision.outcome?.[key] == null ? null : duration(decision.outcome[key]));
   const { outcome, earlier_attempts: earlier } = decision;
   const facts = [
     ["time", timeOfDay(decision.time)],
@@ -95,11 +116,14 @@ function drawExplanation(decision) {
     ["predicted hit", whole(decision.matched_tokens)],
     ["real hit", whole(outcome?.cached_tokens)],
     ["fallback", decision.fallback],
+    ["prefill", timed("prefill_s")],
+    ["prefill to decode leg", timed("handover_s")],
+    ["prefill to first token", timed("transfer_s")],
     ["first token", duration(outcome?.ttft_s)],
     ["duration", duration(outcome?.duration_s)],
     ["status", outcomeOf(decision)],
   ].filter(([, value]) => value != null);
-  const attempts = decision.ranks.length ? [...earlier, decision].map(drawAttempt) : [el("p", {}, "It reached no rank.")];
+  const attempts = decision.ranks.length ? [...earlier, decision].flatMap(legsOf).map(drawLeg) : [el("p", {}, "It reached no rank.")];
   return [
     el("h2", {}, "Request ", el("code", {}, decision.request_id)),
     el("dl", {}, facts.map(([name, value]) => el("div", {}, el("dt", {}, name), el("dd", {}, value)))),
