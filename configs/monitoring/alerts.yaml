@@ -58,6 +58,15 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Over 5% of the requests of pool {{ $labels.pool }} are placed by load alone: {{ $labels.reason }}."
+      - alert: AdpRequestsRunWhole
+        # The other outcomes are harmless: paired, cheaper, arm, unsplittable and ended_in_prefill.
+        expr: |
+          sum by (job, pool, outcome) (rate(adp_pairs_total{outcome=~"no_transfer|transfer_failed|no_prefill|no_decode"}[5m]))
+            / on (job, pool) group_left sum by (job, pool) (rate(adp_pairs_total[5m])) > 0.02
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Over 2% of the requests of split pool {{ $labels.pool }} run on one rank: {{ $labels.outcome }}. Run adp-router doctor."
       - alert: AdpEventGaps
         expr: sum by (job, pool) (increase(adp_kv_events_total{outcome="gap"}[30m])) > 2
         labels: {severity: warning}

@@ -13,6 +13,7 @@ from tests.support.hops import hop, without
 from tests.support.mirrors import outcomes, until_ranks
 from tests.support.publishers import Publisher, stored
 from tests.support.routers import ids, running
+from tests.support.split_stubs import NOTHING_HANDED, split_pool
 from tests.support.stubs import Stub
 from tests.support.waiting import until
 
@@ -25,6 +26,7 @@ EMPTY_WHILE_WELL = {
     "KV events that were not simply applied",
     "Retries and ejections",
 }
+OF_SPLIT_POOLS = {"Requests that were paired, or why not", "Times of a pair, p90"}
 _starts = count()
 
 
@@ -60,10 +62,23 @@ async def test_a_sound_router_fills_the_dashboard_and_raises_no_alert(tmp_path):
             router.router.metrics.loop_lag("owner").observe(0)  # its own timer may not come round in these "minutes"
             await scrapes.take(1, chatting(router, **STREAM))
     await assert_firing(scrapes)
-    has_a_number = {
-        f"group(({query}) >= 0)": [] if title in EMPTY_WHILE_WELL else ["{}"] for title, query in dashboard_queries()
-    }
+    empty = EMPTY_WHILE_WELL | OF_SPLIT_POOLS
+    has_a_number = {f"group(({query}) >= 0)": [] if title in empty else ["{}"] for title, query in dashboard_queries()}
     await scrapes.assert_that(has_a_number)
+
+
+async def test_a_split_pool_fills_its_panels_and_alerts_only_when_it_runs_whole_for_a_fault(tmp_path):
+    async with split_pool() as (router, prefill, _):
+        scrapes = Scrapes(router, tmp_path)
+        await scrapes.take(6, chatting(router, **STREAM))
+        queries = [query for title, query in dashboard_queries() if title in OF_SPLIT_POOLS]
+        await scrapes.assert_that({f"group(({query}) >= 0)": ["{}"] for query in queries})
+        await scrapes.take(13, chatting(router, n=2))
+        assert await router.metric("adp_pairs_total", outcome="unsplittable")
+        await assert_firing(scrapes)
+        prefill.reply = NOTHING_HANDED
+        await scrapes.take(13, chatting(router))
+        await assert_firing(scrapes, "AdpRequestsRunWhole")
 
 
 async def test_engines_that_go_down(tmp_path):
