@@ -65,7 +65,7 @@ def _check_zmq_address(address: str) -> str:
     return address
 
 
-def _check_host(host: str) -> str:
+def check_host(host: str) -> str:
     try:
         if "%" not in host:
             return str(ipaddress.ip_address(host.strip("[]")))
@@ -99,7 +99,7 @@ Size = Annotated[int, BeforeValidator(_parse_size)]
 Timeout = Annotated[Duration, Field(gt=0)]
 Url = Annotated[str, AfterValidator(_clean_url)]
 ZmqAddress = Annotated[str, AfterValidator(_check_zmq_address)]
-Host = Annotated[str, AfterValidator(_check_host)]
+Host = Annotated[str, AfterValidator(check_host)]
 Name = Annotated[str, AfterValidator(_check_name)]
 Secret = Annotated[str, AfterValidator(_check_secret)]
 Route = Annotated[str, AfterValidator(_check_route)]

@@ -5,14 +5,15 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from adp_router.config.transfer import ProtocolName, Role
 from adp_router.engines.addresses import EventSource
-from adp_router.engines.client import Client, as_peer
+from adp_router.engines.client import CallError, Client, as_peer
+from adp_router.engines.parts import Part
 from adp_router.engines.shapes import shaped
 from adp_router.engines.tokenizing import Tokenizing
 from adp_router.prompts.apis import Api
 
 _MAX_ADAPTERS = 4096
+_NOT_NOW = (408, 429, 502, 503, 504)
 
 
 class Facts(NamedTuple):
@@ -24,9 +25,6 @@ class Facts(NamedTuple):
     event_sources: Sequence[EventSource] = ()
     """One for each rank."""
     version: str | None = None
-    role: Role | None = None
-    protocol: ProtocolName | None = None
-    bootstrap_port: int | None = None
 
 
 class Load(NamedTuple):
@@ -52,10 +50,13 @@ class Engine:
     """Every method may raise `CallError`."""
 
     _tokenizing_kind = Tokenizing
+    will_tell_part = False
+    """It has shown that it has the route, so a late answer is worth waiting for."""
 
     def __init__(self, client: Client) -> None:
         self.client = client
         self.tokenizing = self._tokenizing_kind(client)
+        self._part: Part | None = None
 
     async def check_health(self, headers: dict[str, str] | None = None) -> bytes:
         return await self.client.get("/health", headers)
@@ -66,6 +67,15 @@ class Engine:
 
     async def discover(self) -> Facts:
         return Facts()
+
+    async def part(self) -> Part:
+        """Its part in a split pool. The answer is kept until `discover` or `forget_part` gives cause to doubt it."""
+        if self._part is None:
+            self._part = await self._read_part()
+        return self._part
+
+    def forget_part(self) -> None:
+        self._part = None
 
     async def is_lockstep(self) -> bool | None:
         """Whether its ranks step together. None if it does not tell."""
@@ -89,3 +99,15 @@ class Engine:
     async def tokenize(self, api: Api, body: dict[str, Any]) -> Sequence[int]:
         """The token ids that the engine would make of a request."""
         return await self.tokenizing.ids(api, body)
+
+    async def _read_part(self) -> Part:
+        return Part()
+
+    async def _get_if_served(self, route: str) -> Any:
+        """None if it lacks the route. One that is down or busy has not said so."""
+        try:
+            return await self.client.get_json(route)
+        except CallError as error:
+            if error.status is None or error.status in _NOT_NOW:
+                raise
+            return None

@@ -11,14 +11,14 @@ from adp_router.engines.client import CallError
 _MAX_VALUE = 2**31
 
 
-def samples(page: bytes, name: str) -> Iterator[Sample]:
+def samples(page: bytes, name: str, below: float = _MAX_VALUE) -> Iterator[Sample]:
     """The samples of one gauge. Values that no count could have are left out."""
     lines = re.findall(rb"\n(%b[{ ][^\n]*)" % re.escape(name.encode()), b"\n" + page)
     try:
         families = list(text_string_to_metric_families(b"\n".join(lines).decode()))
     except (ValueError, IndexError) as error:  # the parser raises the second on some broken labels
         raise CallError(f"the metrics cannot be read: {error}", 200) from None
-    return (sample for family in families for sample in family.samples if 0 <= sample.value < _MAX_VALUE)
+    return (sample for family in families for sample in family.samples if 0 <= sample.value < below)
 
 
 def by_rank(page: bytes, name: str, label: str) -> dict[int, float]:

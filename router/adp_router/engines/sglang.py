@@ -1,8 +1,8 @@
-"""SGLang: ranks, page size and event addresses from `/server_info`, and load from `/v1/loads` or its metrics."""
+"""SGLang: ranks, role, page size and event addresses from `/server_info`, and load from `/v1/loads` or its metrics."""
 
 import msgspec
 
-from adp_router.engines import announcements
+from adp_router.engines import announcements, parts
 from adp_router.engines.base import Engine, Facts, Load
 from adp_router.engines.client import CallError
 from adp_router.engines.prometheus import by_rank
@@ -38,6 +38,7 @@ class Sglang(Engine):
     async def discover(self) -> Facts:
         self._has_loads_route = True
         reply = await self.client.get_json("/server_info")
+        self._part = parts.of_sglang(reply)
         info = shaped(reply, _ServerInfo)
         version = info.version[:64] if isinstance(info.version, str) else None
         self.tokenizing.follow(version)
@@ -81,6 +82,9 @@ class Sglang(Engine):
             rank: Load(int(running + waiting.get(rank, 0)), 0, int(used.get(rank, 0)), min(usage.get(rank, 0), 1))
             for rank, running in by_rank(page, "sglang:num_running_reqs", "dp_rank").items()
         }
+
+    async def _read_part(self) -> parts.Part:
+        return parts.of_sglang(await self._get_if_served("/server_info"))
 
 
 def _load(load: _RankLoad) -> Load:

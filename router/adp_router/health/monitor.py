@@ -13,12 +13,14 @@ import numpy as np
 from adp_router.config.sections import HealthConfig
 from adp_router.engines.base import Engine, Facts
 from adp_router.engines.client import CallError, ShortageError, SilenceError, as_peer
+from adp_router.engines.parts import Contradiction
 from adp_router.fleet.feeds import Feeds
 from adp_router.fleet.fleet import Fleet
 from adp_router.fleet.health import Outage
 from adp_router.fleet.lockstep import Basis
 from adp_router.fleet.ranks import Endpoint
 from adp_router.health.lockstep import read_signs
+from adp_router.health.parts import contradiction_of, take_part
 from adp_router.peer import legacy, table
 
 _log = logging.getLogger(__name__)
@@ -29,6 +31,7 @@ _SLEEP_WAIT_S = 1.0
 _TABLE_INTERVAL_S = 0.1
 _CHECKS_FOR_EACH_LISTING = 5
 _LOCKSTEP_TRIES = 3
+_PART_TRIES = 12
 _NOT_READ = (Basis.SIDECAR, Basis.TRAFFIC)
 
 
@@ -55,6 +58,9 @@ class Monitor:
         """Checks in a row that disagree with `endpoint.healthy`."""
         self._silences = 0
         """Checks in a row that had no answer at all."""
+        self._part_tries = 0
+        """Admissions in a row that were put off because the engine had not told its role."""
+        self._contradictions: set[Contradiction] = set()
         self._reports_load = True
         self._table_is_doubted = asyncio.Event()
         self._may_be_new = asyncio.Event()
@@ -95,6 +101,8 @@ class Monitor:
             if self.endpoint.healthy and checks % _CHECKS_FOR_EACH_LISTING == 0:
                 # An engine can be replaced between two checks, and discovery can have failed.
                 await asyncio.gather(self._list_adapters(), self._discover())
+                await self._learn_part()
+            self._warn_of_contradictions()
             await self._follow_events()
             interval_s = self.config.interval
             await asyncio.sleep(interval_s if self._was_ever_up else min(interval_s, _FIRST_CHECK_INTERVAL_S))
@@ -188,16 +196,58 @@ class Monitor:
         self.endpoint.server.version = None
         for rank in self.endpoint.ranks:
             rank.server.counting_routes.clear()
-        with suppress(TimeoutError):  # only /health has to answer
-            async with asyncio.timeout(_DISCOVERY_WAIT_S):
-                await asyncio.gather(self._discover(), self._greet())
-                if not self.endpoint.probe_reports_load:
-                    await self.read_load()
+        may_serve, _ = await asyncio.gather(self._await_part(), self._meet())
+        if not may_serve:
+            return
         await self._follow_events()
         self._was_ever_up = True
         self._set_outage(None)
         self._may_be_new.set()
         _log.info("Endpoint %s is up, with %d rank(s).", self.endpoint.name, len(self.endpoint.ranks))
+
+    async def _meet(self) -> None:
+        with suppress(TimeoutError):  # only /health has to answer
+            async with asyncio.timeout(_DISCOVERY_WAIT_S):
+                await asyncio.gather(self._discover(), self._greet())
+                if not self.endpoint.probe_reports_load:
+                    await self.read_load()
+
+    async def _await_part(self) -> bool:
+        """False keeps it out until the next check: a leg of the wrong kind can end an engine."""
+        endpoint, engine = self.endpoint, self.engine
+        may_have_role = engine.will_tell_part or self._fleet.split is not None or endpoint.server.protocol is not None
+        is_needed = may_have_role and endpoint.config.role is None
+        engine.forget_part()
+        is_known = False
+        with suppress(TimeoutError):
+            async with asyncio.timeout(None if is_needed else _DISCOVERY_WAIT_S):
+                is_known = await self._learn_part()
+        if is_needed and not is_known:
+            self._part_tries += 1
+            if self._part_tries < _PART_TRIES:
+                return False
+            message = "Endpoint %s does not answer when asked for its role, and counts as %s; give it the key role."
+            _log.warning(message, endpoint.name, endpoint.server.role or "both")
+        self._part_tries = 0
+        return True
+
+    async def _learn_part(self) -> bool:
+        try:
+            part = await self.engine.part()
+        except CallError:
+            return False
+        if take_part(self.endpoint.server, part):
+            self._fleet.refresh()
+        return True
+
+    def _warn_of_contradictions(self) -> None:
+        if not self.endpoint.healthy:
+            return
+        one_of_each = {rank.server: rank for rank in self.endpoint.ranks}.values()
+        found = set(filter(None, (contradiction_of(rank, self._fleet.split) for rank in one_of_each)))
+        for problem, fix, _ in found - self._contradictions:
+            _log.warning("Endpoint %s: %s; %s.", self.endpoint.name, problem, fix)
+        self._contradictions = found
 
     async def _greet(self) -> None:
         token = self.endpoint.peer_token
@@ -223,7 +273,6 @@ class Monitor:
         endpoint.capacity_tokens = facts.capacity_tokens
         server = endpoint.server
         server.version, server.rank_count = facts.version, facts.ranks
-        server.role, server.protocol, server.bootstrap_port = facts.role, facts.protocol, facts.bootstrap_port
         if facts.ranks and endpoint.config.ranks is None:
             self._fleet.resize(endpoint, facts.ranks)
         elif facts.ranks and facts.ranks != endpoint.config.ranks:
