@@ -16,7 +16,7 @@ STEP_S, TOKEN_S = 0.02, 0.0005
 class Ranks:
     """Stands in for the endpoint under examination. Its context is too short for the largest prefill."""
 
-    ranks, pool = 2, None
+    ranks, pool, is_split, detours = 2, None, False, ()
 
     def __init__(self, stalls, told, key, steps=400):
         self.clock, self._stalls, self._steps, self._until_s = Clock(), stalls, steps, 0.0

@@ -1,4 +1,4 @@
-"""Takes each endpoint of a configuration through the checks."""
+"""Takes each pool and each endpoint of a configuration through the checks."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator
@@ -13,13 +13,15 @@ from adp_router.discovery.searches import look
 from adp_router.doctor import trials
 from adp_router.doctor.cache_observers import Subscription
 from adp_router.doctor.findings import Finding, Grade, failure, ok, quoted, skipped, warning
+from adp_router.doctor.layout import Member, lay_out
 from adp_router.doctor.peering import Peering, offered_token
 from adp_router.doctor.routes import check_routes
 from adp_router.doctor.salts import check_salts
 from adp_router.doctor.sources import Source, open_events, open_probe
+from adp_router.doctor.split import check_split
 from adp_router.doctor.stall import check_lockstep
 from adp_router.doctor.subject import Subject
-from adp_router.doctor.survey import Survey, advice, survey
+from adp_router.doctor.survey import Survey, advice, ask_part, survey
 from adp_router.doctor.tokens import check_tokens
 from adp_router.engines.client import CallError, Client, open_session
 from adp_router.engines.registry import ENGINES
@@ -31,11 +33,12 @@ from adp_router.prompts.token_cache import TokenCache
 
 _REQUEST_TIMEOUT_S = 120.0  # our requests queue behind the engine's real traffic
 _EVENT_WAIT_S = 5.0
+_MEETINGS_AT_ONCE = 16
 _GIVE_KEY = "give the endpoint the engine's api_key"
 
 
 async def examine(config: Config, wait_s: float = _EVENT_WAIT_S) -> AsyncIterator[tuple[str, Finding]]:
-    """Gives each finding as it is made, with the endpoint that it is about."""
+    """Gives each finding as it is made, with the pool or endpoint that it is about."""
     async with open_session(config.timeouts.idle_connection) as session:
         for pool in config.pools:
             endpoints = [entry for entry in pool.endpoints if entry.discover is None]
@@ -44,10 +47,15 @@ async def examine(config: Config, wait_s: float = _EVENT_WAIT_S) -> AsyncIterato
                 endpoints += found
                 yield f"Discovery of {template.name} in pool {pool.name}", finding
             resolved = pool.model_copy(update={"endpoints": tuple(endpoints)})
-            for endpoint in endpoints:
+            examinations = [_Examination(config, resolved, endpoint, session, wait_s) for endpoint in endpoints]
+            at_once = asyncio.Semaphore(_MEETINGS_AT_ONCE)
+            members = await asyncio.gather(*(examination.meet(at_once) for examination in examinations))
+            async for finding in check_split(lay_out(pool, endpoints, members)):
+                yield f"Prefill and decode in pool {pool.name}", finding
+            for endpoint, examination in zip(endpoints, examinations, strict=True):
                 title = f"Endpoint {endpoint.name} of pool {pool.name}, {endpoint.engine} at {endpoint.url}"
                 async with AsyncExitStack() as stack:
-                    async for finding in _Examination(config, resolved, endpoint, session, wait_s).run(stack):
+                    async for finding in examination.run(stack):
                         yield title, finding
 
 
@@ -72,21 +80,42 @@ class _Examination:
         self._session = session
         self._wait_s = wait_s
         self._ssl = None if endpoint.tls_in_use is None else endpoint.tls_in_use.context()
+        self._identity: list[Finding] = []
+        self._member: Member | None = None
+
+    async def meet(self, at_once: asyncio.Semaphore) -> Member | None:
+        """Asks only what it is, since its role decides what it may be sent. None if it cannot be examined."""
+        endpoint = self._endpoint
+        client = self._connect(endpoint.url, endpoint.api_key)
+        async with at_once:
+            peer_token = await self._peer_token()
+            try:
+                found = await survey(client, endpoint.engine, peer_token)
+            except CallError as error:
+                self._identity.append(_unreachable(error))
+                return None
+            for finding in self._judge_identity(found):
+                self._identity.append(finding)
+                if finding.grade is Grade.FAILURE:
+                    return None
+            member = self._member = Member(self._subject(found, Peering(peer_token)), self._connect)
+            if endpoint.engine == "adp-router":
+                await member.ask_sidecar(client, peer_token)
+            else:
+                member.part = await ask_part(client, found.engine or endpoint.engine)
+        return member
 
     async def run(self, stack: AsyncExitStack) -> AsyncIterator[Finding]:
-        endpoint, peer_token = self._endpoint, await self._peer_token()
-        try:
-            found = await survey(self._connect(endpoint.url, endpoint.api_key), endpoint.engine, peer_token)
-        except CallError as error:
-            yield _unreachable(error)
-            return
-        for finding in self._judge_identity(found):
+        for finding in self._identity:
             yield finding
-            if finding.grade is Grade.FAILURE:
-                return
-        subject = self._subject(found, stack.enter_context(closing(Peering(peer_token))))
-        if endpoint.source == "probe":
+        if (member := self._member) is None:
+            return
+        subject = member.subject
+        stack.enter_context(closing(subject.peering))
+        if self._endpoint.source == "probe":
             source = await open_probe(subject, self._connect)
+        elif member.only_receives:
+            source = Source("events", None)
         else:
             source = await open_events(subject, self._config, self._connect, self._wait_s, stack)
         yield (ranks := _judge_ranks(subject, source))
@@ -94,7 +123,9 @@ class _Examination:
         yield tokens
         for finding in source.findings:
             yield finding
-        if ranks.grade is not Grade.FAILURE:
+        if member.untried is not None:
+            yield member.untried
+        elif ranks.grade is not Grade.FAILURE:
             try:
                 async for finding in self._try_cache(subject, source, reader):
                     yield finding

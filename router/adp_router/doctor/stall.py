@@ -45,11 +45,12 @@ async def check_lockstep(subject: Subject, clock: Callable[[], float] = time.mon
     """For an engine with several ranks, which obeys the pin. Raises `CallError` if it stops answering."""
     signs = await read_signs(subject.engine, subject.pool)
     found = conclude([(subject.config.lockstep, signs)], subject.ranks)
-    stalls = sorted(filter(None, [await _measure(subject, clock) for _ in range(_TRIES)]))
+    stalls = sorted(filter(None, [await _measure(subject, clock) for _ in range(0 if subject.detours else _TRIES)]))
+    told = _told(found, subject)
     if len(stalls) < _TRIES - 1:
-        return (skipped if found.basis is Basis.NONE else ok)(_CHECK, f"{_told(found)}; no stall could be timed")
+        return (skipped if found.basis is Basis.NONE else ok)(_CHECK, f"{told}; no stall could be timed")
     stall = stalls[len(stalls) // 2]
-    verdict = f"{_told(found)}; {stall}"
+    verdict = f"{told}; {stall}"
     # Other traffic stalls the stream too, so it takes every try to contradict anything.
     is_stalled, is_free = stalls[0].share > _STALLED_SHARE, stalls[-1].share < _FREE_SHARE
     if (is_stalled and not found.holds) or (is_free and found.holds):
@@ -57,9 +58,10 @@ async def check_lockstep(subject: Subject, clock: Callable[[], float] = time.mon
     return ok(_CHECK, verdict)
 
 
-def _told(found: Lockstep) -> str:
+def _told(found: Lockstep, subject: Subject) -> str:
     if found.basis is Basis.NONE:
-        return "nothing tells whether the ranks step together, so the router will learn it from traffic"
+        effect = "" if subject.is_split else ", so the router will learn it from traffic"
+        return f"nothing tells whether the ranks step together{effect}"
     return f"the ranks {'step together' if found.holds else 'are independent'}, {_FROM[found.basis]}"
 
 

@@ -1,7 +1,7 @@
 """The endpoint under examination, and the small requests that it is sent."""
 
-from collections.abc import AsyncGenerator
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from dataclasses import dataclass, field
 from random import Random
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 import orjson
 
+from adp_policies.legs import Leg
 from adp_router.cache.keys import Prompt, Scope
 from adp_router.config.schema import EndpointConfig, PoolConfig
 from adp_router.doctor.peering import Peering
@@ -53,6 +54,10 @@ class Served(NamedTuple):
         return 2 * (self.cached_tokens or 0) > (self.prompt_tokens or 0)
 
 
+Detour = Callable[[Api, dict[str, Any], dict[str, str]], Awaitable[Any]]
+"""Takes a request's API, body and headers, and gives the reply. Raises `CallError`."""
+
+
 @dataclass
 class Subject:
     pool: PoolConfig
@@ -64,28 +69,37 @@ class Subject:
     ranks: int
     block_size: int | None
     takes_chats: bool = True
+    is_split: bool = False
+    """Its pool is."""
+    detours: dict[int, Detour] = field(default_factory=dict)
+    """For the ranks that cannot serve a request alone."""
 
     async def send(self, body: dict[str, Any], rank: int = 0) -> Served:
         """Have one token generated. Raises `CallError`."""
-        reply = shaped(await self.post(api_of(body), {"max_tokens": 1, **body}, rank), _Reply)
-        usage = reply.usage or _Usage()
-        ids = reply.prompt_token_ids or next((choice.prompt_token_ids for choice in reply.choices), None)
-        return Served(usage.prompt_tokens, (usage.prompt_tokens_details or _Details()).cached_tokens, ids)
+        return served_of(await self.post(api_of(body), {"max_tokens": 1, **body}, rank))
 
     async def post(self, api: Api, body: dict[str, Any], rank: int = 0, headers: dict[str, str] | None = None) -> Any:
         """Raises `CallError`."""
-        pin = await self._pin(body, rank)
-        return await self.engine.client.post_json(api.value, {"model": self.model, **body}, pin | (headers or {}))
+        if rank in self.detours:
+            return await self.detours[rank](api, body, headers or {})
+        return await self.post_leg(api, body, rank, headers or {}, Leg.WHOLE)
+
+    async def post_leg(self, api: Api, body: dict[str, Any], rank: int, headers: dict[str, str], leg: Leg) -> Any:
+        """Raises `CallError`."""
+        pin = await self._pin(body, rank, leg)
+        return await self.engine.client.post_json(api.value, {"model": self.model, **body}, pin | headers)
 
     async def stream(self, body: dict[str, Any]) -> AsyncGenerator[bytes, None]:
         """A completion on the first rank, piece by piece. Raises `CallError`."""
-        data, pin = orjson.dumps({"model": self.model, **body}), await self._pin(body, 0)
+        data, pin = orjson.dumps({"model": self.model, **body}), await self._pin(body, 0, Leg.WHOLE)
         async with self.engine.client.open("POST", Api.COMPLETIONS.value, data, JSON | pin) as response:
             async for piece in response.content.iter_any():
                 yield piece
 
     async def takes(self, api: Api, body: dict[str, Any]) -> bool:
         """Whether it serves the request with no pin."""
+        if self.detours:
+            return False
         try:
             await self.engine.client.post_json(api.value, {"model": self.model, **body})
         except CallError:
@@ -122,14 +136,22 @@ class Subject:
         size = self.block_size or _ASSUMED_BLOCK_SIZE
         return (max(_MIN_TRIAL_TOKENS // size, 3) | 1) * size + size // 2 + 1
 
-    async def _pin(self, body: dict[str, Any], rank: int) -> dict[str, str]:
+    async def _pin(self, body: dict[str, Any], rank: int, leg: Leg) -> dict[str, str]:
         is_sidecar = self.config.engine == "adp-router"
         number = rank if is_sidecar else (self.config.first_rank or 0) + rank  # a sidecar counts positions from 0
         headers = {"x-data-parallel-rank": str(number)} if number or self.ranks > 1 else {}
         if is_sidecar:
             prompt = self.prompt_of(body) if isinstance(body.get("prompt"), list) else None
-            headers |= await self.peering.headers(self.model, number, prompt)
+            headers |= await self.peering.headers(self.model, number, prompt, leg if self.is_split else None)
         return headers
+
+
+def served_of(answer: object) -> Served:
+    """Raises `CallError`."""
+    reply = shaped(answer, _Reply)
+    usage = reply.usage or _Usage()
+    ids = reply.prompt_token_ids or next((choice.prompt_token_ids for choice in reply.choices), None)
+    return Served(usage.prompt_tokens, (usage.prompt_tokens_details or _Details()).cached_tokens, ids)
 
 
 def api_of(body: dict[str, Any]) -> Api:

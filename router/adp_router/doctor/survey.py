@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 import msgspec
 
 from adp_router.engines.base import Facts
-from adp_router.engines.client import CallError, Client, as_peer
+from adp_router.engines.client import CallError, Client, SilenceError, as_peer
+from adp_router.engines.parts import Part
 from adp_router.engines.registry import ENGINES
 from adp_router.engines.shapes import shaped
 
 _ENGINE_OF_OWNER = {"vllm": "vllm", "sglang": "sglang", "llamacpp": "llamacpp", "tensorrt_llm": "trtllm"}
+_PART_TRIES = 12
 
 
 class ListedModel(msgspec.Struct):
@@ -60,6 +62,19 @@ async def sglang_model(client: Client) -> SglangModel:
     with suppress(CallError):
         return shaped(told, SglangModel)
     return SglangModel()
+
+
+async def ask_part(client: Client, engine: str) -> Part:
+    """vLLM's first answer takes seconds, as it lists its packages."""
+    asked = ENGINES[engine](client)
+    with suppress(CallError):
+        for _ in range(_PART_TRIES):
+            with suppress(SilenceError):
+                return await asked.part()
+            await asked.is_asleep()
+            if not asked.will_tell_part:
+                break
+    return Part()
 
 
 def advice(error: CallError, *, for_key: str, for_certificate: str) -> str:
