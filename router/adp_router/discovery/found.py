@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 from urllib.parse import urlsplit
 
 from adp_router.config.schema import EndpointConfig
+from adp_router.config.transfer import Role
 from adp_router.config.values import HostPort
 
 
@@ -22,6 +23,7 @@ class Found(NamedTuple):
     """Among the pods of its replica."""
     nodes: tuple[str, ...] = ()
     """Of a leader: the addresses of all its replica's pods, in order."""
+    role: Role | None = None
 
 
 class Source(Protocol):
@@ -47,6 +49,7 @@ def endpoint_of(template: EndpointConfig, found: Found) -> EndpointConfig:
             "url": _at(found.address, template.url),
             "replica": template.replica if found.replica is None else prefix + found.replica,
             "first_rank": first_rank,
+            "role": found.role or template.role,
             "tls": template.tls_in_use,
             "cache": template.cache.model_copy(update={**cache, "nodes": found.nodes}),
         }

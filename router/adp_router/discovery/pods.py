@@ -2,6 +2,7 @@
 
 import asyncio
 import ipaddress
+import logging
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -11,8 +12,11 @@ import aiohttp
 import msgspec
 
 from adp_router.config.discovery import DiscoverConfig
+from adp_router.config.transfer import Role
 from adp_router.discovery.cluster import ExpiredError, ask_for_pods, failure
 from adp_router.discovery.found import DiscoveryError, Found
+
+_log = logging.getLogger(__name__)
 
 _PAGE_PODS = 250
 _MAX_PAGE_BYTES = 64 * 2**20
@@ -22,6 +26,15 @@ _WATCH_S = 60  # the server ends a watch after this, so a longer silence is a de
 _WATCH_GRACE_S = 15.0
 _WATCHES_FOR_EACH_LIST = 10
 _MIN_WATCH_S = 1.0
+_ROLES: dict[str | None, Role] = {
+    "prefill": "prefill",
+    "decode": "decode",
+    "both": "both",
+    # These are llm-d's. Its `encode` does neither.
+    "encode-prefill": "prefill",
+    "prefill-decode": "both",
+    "encode-prefill-decode": "both",
+}
 
 _T = TypeVar("_T")
 
@@ -81,6 +94,8 @@ class _Member(NamedTuple):
     found: Found | None
     """None while it cannot serve."""
     group_size: str = ""
+    unknown_role: str | None = None
+    """The value of its label, if that keeps it out."""
 
 
 class Pods:
@@ -88,6 +103,8 @@ class Pods:
         self._config = config
         self._members: dict[str, _Member] = {}
         self._version = ""
+        self._unknown_roles: dict[str, str] = {}
+        """Those that were warned of, by the pod's name."""
 
     async def look(self) -> Sequence[Found]:
         self._members, query = {}, dict[str, str]()
@@ -138,6 +155,7 @@ class Pods:
 
     def _serving(self) -> list[Found]:
         """The pods of a replica step together, so one that is not ready keeps the others out."""
+        self._warn_of_roles()
         members = self._members.values()
         stalled = {member.replica for member in members if member.found is None} - {None}
         ready = sorted(member.found for member in members if member.found and member.replica not in stalled)
@@ -148,6 +166,13 @@ class Pods:
             groups.setdefault(found.replica, []).append(found)
         groups.pop(None, None)
         return sorted(_leader(pods) for pods in groups.values() if self._is_whole(pods))
+
+    def _warn_of_roles(self) -> None:
+        unknown = {name: one.unknown_role for name, one in self._members.items() if one.unknown_role is not None}
+        for name, value in unknown.items() - self._unknown_roles.items():
+            message = "Pod %s is left out, as its label %s is %r; make it prefill, decode or both."
+            _log.warning(message, name, self._config.role_label, value)
+        self._unknown_roles = unknown
 
     def _is_whole(self, pods: Sequence[Found]) -> bool:
         """With a pod missing, ranks would be sought on the wrong nodes."""
@@ -171,9 +196,14 @@ def _member(pod: _Pod, config: DiscoverConfig) -> _Member:
         position = None if config.index_label is None else abs(int(labels.get(config.index_label, "")))
     except ValueError:
         return _Member(replica, None)
+    role = None if config.leader_only and position else labels.get(config.role_label or "")
+    if role is not None and role not in _ROLES:
+        return _Member(replica, None, unknown_role=role[:64])
     containers = (*(status.container_statuses or ()), *(status.init_container_statuses or ()))
     restarts = sum(container.restart_count for container in containers)
-    found = Found(pod.metadata.name, address, f"{pod.metadata.uid}/{restarts}", replica, position)
+    found = Found(
+        pod.metadata.name, address, f"{pod.metadata.uid}/{restarts}", replica, position, role=_ROLES.get(role)
+    )
     return _Member(replica, found, (pod.metadata.annotations or _Annotations()).group_size)
 
 
