@@ -113,6 +113,19 @@ async def test_vllm_is_asked_again_only_when_it_has_restarted():
         await until(lambda: roles(router) == ["decode"])
 
 
+async def test_a_failed_call_does_not_withdraw_a_role():
+    failures = []
+
+    async def fail(request):
+        failures.append(request)
+        return web.Response(status=500)
+
+    async with Stub(routes={"/server_info": PRODUCER, "/metrics": ""}) as engine, running(engine.url) as router:
+        engine.routes |= {"/server_info": fail, "/metrics": "process_start_time_seconds 1.8e9\n"}
+        await until(lambda: len(failures) > 4)  # three may be for its lockstep
+        assert roles(router) == ["prefill"]
+
+
 @pytest.mark.parametrize(("routes", "role"), [({"/server_info": CONSUMER}, "decode"), ({}, "both")])
 async def test_an_engine_that_comes_back_has_its_new_role_before_it_serves(routes, role):
     async with Stub(routes={"/server_info": PRODUCER}) as engine, running(engine.url) as router:

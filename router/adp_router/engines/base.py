@@ -13,7 +13,7 @@ from adp_router.engines.tokenizing import Tokenizing
 from adp_router.prompts.apis import Api
 
 _MAX_ADAPTERS = 4096
-_NOT_NOW = (408, 429, 502, 503, 504)
+_NOT_NOW = (408, 429, 500, 502, 503, 504)
 
 
 class Facts(NamedTuple):
