@@ -53,3 +53,12 @@ def test_releases_that_drop_the_salt_are_noted_for_tenants(tmp_path, engine, rel
     (note,) = (line for line in result.stdout.splitlines() if "/v1/messages" in line)
     assert (result.exit_code, f"{engine} before {release}" in note, words in note) == (0, True, True)
     assert "/v1/messages" not in check(tmp_path, endpoints=endpoints).stdout
+
+
+@pytest.mark.parametrize(
+    ("roles", "missing"),
+    [(["prefill"], ["decode"]), (["decode"], ["prefill"]), (["prefill", "decode"], []), (["prefill", None], [])],
+)
+def test_a_role_that_no_endpoint_can_have_is_noted(tmp_path, roles, missing):
+    result = check(tmp_path, endpoints=[{"name": str(role), "url": ENGINE, "role": role} for role in roles])
+    assert [role for role in ("prefill", "decode") if f"has no {role} endpoint" in result.stdout] == missing

@@ -72,6 +72,12 @@ async def test_a_transfer_is_proven_through_sidecars(protocol):
     assert of(findings, "usage", "Endpoint a")[0].grade is Grade.OK
 
 
+async def test_sidecars_need_not_know_the_roles_that_their_front_gives_them():
+    async with sides("nixl", tells=False) as servers, AsyncExitStack() as stack:
+        sidecars = [await stack.enter_async_context(running(side.endpoint(), pool={"model": "m"})) for side in servers]
+        assert_proven(await doctor(*(through(sidecars[at]) | {"role": side.role} for at, side in enumerate(servers))))
+
+
 async def test_every_endpoint_takes_part_in_few_pairs():
     async with sides("nixl", "prefill", "prefill", "prefill", "decode", "decode") as servers:
         assert_proven(await doctor(*(side.endpoint() for side in servers)), 6)

@@ -1,6 +1,7 @@
 """How commands get their configuration: from a file, or from a few flags."""
 
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
@@ -12,6 +13,15 @@ from adp_router.config.schema import Config
 
 ConfigOption = Annotated[Path | None, typer.Option("--config", "-c", help="The configuration file.")]
 EndpointsOption = Annotated[list[str] | None, typer.Option("--endpoint", help="An engine's URL. Repeat it for more.")]
+PrefillOption = Annotated[
+    list[str] | None, typer.Option("--prefill", help="A prefill server's URL. Repeat it for more.", metavar="URL")
+]
+DecodeOption = Annotated[
+    list[str] | None, typer.Option("--decode", help="A decode server's URL. Repeat it for more.", metavar="URL")
+]
+ProtocolOption = Annotated[
+    str | None, typer.Option(help="How they hand over: nixl, mooncake, sglang or trtllm. Default: the engine's.")
+]
 EngineOption = Annotated[str | None, typer.Option(help="The kind of engine at the endpoints. Default: vllm.")]
 RanksOption = Annotated[int | None, typer.Option(help="Ranks behind each endpoint. Default: what it reports, or 1.")]
 TokenizerOption = Annotated[str | None, typer.Option(help="The model's name on the hub, its folder, or `engine`.")]
@@ -30,20 +40,35 @@ def from_file(path: Path) -> tuple[Document, Config]:
         fail(error, 2)
 
 
+def transfer_of(protocol: str | None) -> dict[str, str] | None:
+    return None if protocol is None else {"protocol": protocol}
+
+
 def from_options(
-    path: Path | None, urls: list[str] | None, *, endpoint: dict[str, Any], pool: dict[str, Any], top: dict[str, Any]
+    path: Path | None,
+    urls: list[str] | None,
+    *,
+    endpoint: dict[str, Any],
+    pool: dict[str, Any],
+    top: dict[str, Any],
+    roles: Mapping[str, list[str] | None] | None = None,
 ) -> tuple[Document, Config]:
-    """The three mappings hold flags, by the key that each stands for. Those that are None were not given."""
+    """The three mappings hold flags, by the key that each stands for. Those that are None were not given.
+
+    `roles` has the URLs that were given for each role.
+    """
+    entries = [{"url": url} for url in urls or ()]
+    entries += [{"url": url, "role": role} for role, given in (roles or {}).items() for url in given or ()]
     endpoint, pool, top = (
         {key: value for key, value in given.items() if value is not None} for given in (endpoint, pool, top)
     )
-    if path is not None and (urls or endpoint or pool or top):
+    if path is not None and (entries or endpoint or pool or top):
         fail("A configuration file and flags cannot be mixed; put the settings in the file.", 2)
     if path is not None:
         return from_file(path)
-    if not urls:
+    if not entries:
         fail("There is nothing to route to; give -c FILE, or --endpoint URL.", 2)
-    data = top | {"pools": [pool | {"endpoints": [endpoint | {"url": url} for url in urls]}]}
+    data = top | {"pools": [pool | {"endpoints": [endpoint | entry for entry in entries]}]}
     document = Document("the command line", data, Path.cwd())
     try:
         return document, load_config(document)

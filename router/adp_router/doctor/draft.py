@@ -10,8 +10,10 @@ from ssl import SSLContext
 from typing import NamedTuple
 
 from adp_router.config.schema import EndpointConfig
-from adp_router.doctor.survey import SglangModel, Survey, sglang_model, survey
+from adp_router.doctor import draft_roles
+from adp_router.doctor.survey import SglangModel, Survey, ask_part, sglang_model, survey
 from adp_router.engines.client import CallError, Client, open_session
+from adp_router.engines.parts import Part
 from adp_router.engines.registry import ENGINES
 from adp_router.fleet.lockstep import Basis, Lockstep, conclude
 from adp_router.health.lockstep import read_signs
@@ -41,6 +43,7 @@ class Sighting(NamedTuple):
     family: Family | None
     sglang: SglangModel
     lockstep: Lockstep
+    part: Part
 
 
 async def look_at(endpoints: Sequence[EndpointConfig]) -> list[Sighting]:
@@ -54,18 +57,23 @@ async def look_at(endpoints: Sequence[EndpointConfig]) -> list[Sighting]:
     return [result for result in results if isinstance(result, Sighting)]
 
 
-def write(found: Sequence[Sighting], tokenizer: str | None, key_variable: str | None) -> str:
-    """Endpoints that serve the same model make one pool."""
+def write(
+    found: Sequence[Sighting], tokenizer: str | None, key_variable: str | None, protocol: str | None = None
+) -> str:
+    """Endpoints that serve the same model make one pool. Raises `MismatchError`."""
     pools: dict[str | None, list[Sighting]] = {}
     for one in found:
         pools.setdefault(next((model.id for model in one.survey.models), None), []).append(one)
     lines = [_HEAD]
     for model, members in pools.items():
-        settings = [*_tokenizer(members, tokenizer), "policy: default  # a preset, or a file of your own", "endpoints:"]
+        roles = draft_roles.plan([(one.given, one.engine, one.part) for one in members], protocol)
+        policy = "policy: default  # a preset, or a file of your own"
+        settings = [*_tokenizer(members, tokenizer), policy, *roles.of_pool, "endpoints:"]
         if model is not None:
             settings.insert(0, f"model: {_scalar(model)}  # what clients ask for; its adapters are found while running")
-        for member in members:
-            settings += _item(_with_states(list(_endpoint(member, key_variable)), member))
+        for member, of_role in zip(members, roles.of_endpoints, strict=True):
+            lines_of_member = [*_endpoint(member, key_variable, is_split=roles.is_split), *of_role]
+            settings += _item(_with_states(lines_of_member, member))
         lines += _item(settings)
     if any(_asks_engine(members, tokenizer) for members in pools.values()):
         lines.append(_TIMEOUTS)
@@ -87,8 +95,10 @@ async def _look(client: Client, endpoint: EndpointConfig) -> Sighting:
         problem = None if await ENGINES[engine](client).tokenize(Api.CHAT, chat) else f"{endpoint.url} gave no ids"
     except CallError as error:
         problem = str(error)
+    part = await ask_part(client, engine)
     signs = await read_signs(ENGINES[engine](client), None) if (found.facts.ranks or 1) > 1 else {}
-    return Sighting(endpoint, engine, found, problem, family, sglang, conclude([(None, signs)], found.facts.ranks or 1))
+    lockstep = conclude([(None, signs)], found.facts.ranks or 1)
+    return Sighting(endpoint, engine, found, problem, family, sglang, lockstep, part)
 
 
 def _family(found: Survey, sglang: SglangModel) -> Family | None:
@@ -164,7 +174,7 @@ def _with_states(lines: list[str], found: Sighting) -> list[str]:
     ]
 
 
-def _endpoint(found: Sighting, key_variable: str | None) -> Iterator[str]:
+def _endpoint(found: Sighting, key_variable: str | None, *, is_split: bool) -> Iterator[str]:
     facts = found.survey.facts
     yield f"url: {_scalar(found.given.url)}"
     yield f"engine: {found.engine}"
@@ -176,9 +186,11 @@ def _endpoint(found: Sighting, key_variable: str | None) -> Iterator[str]:
         yield f"# It also lists {', '.join(others[:8])}. Each needs a pool, unless this one is left with no `model`."
     if facts.ranks:
         yield f"# ranks: {facts.ranks}  # as it reports; while this is unset, the router follows it"
-    yield from _lockstep(found.lockstep)
+    yield from _lockstep(found.lockstep, is_split=is_split)
     if found.engine == "adp-router":
         yield "# cache: {url: URL, token: TOKEN}  # the sidecar's admin listener, unless it is open on the next port"
+    elif found.part.role == "decode" and found.sglang.disable_radix_cache:
+        yield "# It has no prefix cache, which a decode server does not need."
     elif facts.event_sources and len(facts.event_sources) == facts.ranks:
         yield f"cache: {{source: events}}  # announced at {facts.event_sources[0].address}"
         if facts.event_sources[-1].node:
@@ -194,12 +206,14 @@ def _endpoint(found: Sighting, key_variable: str | None) -> Iterator[str]:
         yield "cache: {source: learned}  # this engine publishes no KV events"
 
 
-def _lockstep(found: Lockstep) -> Iterator[str]:
+def _lockstep(found: Lockstep, *, is_split: bool) -> Iterator[str]:
     key = f"lockstep: {str(found.holds).lower()}"
     if found.basis is Basis.ENGINE:
         yield f"# {key}  # as it reports; while this is unset, the router follows it"
     elif found.basis is Basis.MODEL:  # the router may run where that file is not
         yield f"{key}  # the model's config.json has {'experts' if found.holds else 'no experts'}"
+    elif found.basis is Basis.NONE and is_split:
+        yield "# lockstep: true  # if the model has experts; the traffic of a split pool cannot show it"
     elif found.basis is Basis.NONE:
         yield "# lockstep: true  # if the model has experts; while this is unset, the router learns it from traffic"
 

@@ -9,7 +9,7 @@ import typer
 from adp_router.cli import settings
 from adp_router.config.document import Document
 from adp_router.config.salts import SALTED_SINCE, UNSALTED_ENGINES
-from adp_router.config.schema import Config
+from adp_router.config.schema import Config, PoolConfig
 from adp_router.config.tenants import TenantsConfig
 
 
@@ -50,10 +50,18 @@ def _notes(config: Config) -> Iterator[str]:
                 f"pools[{at}]: trtllm-serve cannot be pinned to a rank over HTTP. The router chooses between its "
                 "servers, and hands on a conversation id by which a server can keep a chat on one rank."
             )
+        if role := _missing_role(pool):
+            yield f"pools[{at}] has no {role} endpoint, which is right only in a sidecar's configuration."
         if config.tenants is None and "llamacpp" in engines:
             yield f"pools[{at}]: llama.cpp ignores cache_salt, so all clients share its cache."
         if config.tenants is not None:
             yield from (f"pools[{at}]: {note}" for note in _isolation_notes(engines, config.tenants))
+
+
+def _missing_role(pool: PoolConfig) -> str | None:
+    """Only if no label, engine or sidecar could fill it."""
+    roles = {None if entry.discover and entry.discover.role_label else entry.role for entry in pool.endpoints}
+    return "decode" if roles == {"prefill"} else "prefill" if roles == {"decode"} else None
 
 
 def _isolation_notes(engines: Collection[str], tenants: TenantsConfig) -> Iterator[str]:

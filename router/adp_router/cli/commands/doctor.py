@@ -13,6 +13,9 @@ from adp_router.doctor.findings import Grade
 def doctor(
     config: settings.ConfigOption = None,
     endpoints: settings.EndpointsOption = None,
+    prefill: settings.PrefillOption = None,
+    decode: settings.DecodeOption = None,
+    protocol: settings.ProtocolOption = None,
     engine: settings.EngineOption = None,
     ranks: settings.RanksOption = None,
     tokenizer: settings.TokenizerOption = None,
@@ -24,7 +27,12 @@ def doctor(
     Example: adp-router doctor -c router.yaml
     """
     _, loaded = settings.from_options(
-        config, endpoints, endpoint={"engine": engine, "ranks": ranks}, pool={"tokenizer": tokenizer}, top={}
+        config,
+        endpoints,
+        endpoint={"engine": engine, "ranks": ranks},
+        pool={"tokenizer": tokenizer, "transfer": settings.transfer_of(protocol)},
+        top={},
+        roles={"prefill": prefill, "decode": decode},
     )
     grades = asyncio.run(_print_findings(loaded))
     print(f"{grades[Grade.FAILURE]} failure(s), {grades[Grade.WARNING]} warning(s).")

@@ -20,6 +20,9 @@ from adp_router.workers.process import lines_to, serving_process
 def serve(
     config: settings.ConfigOption = None,
     endpoints: settings.EndpointsOption = None,
+    prefill: settings.PrefillOption = None,
+    decode: settings.DecodeOption = None,
+    protocol: settings.ProtocolOption = None,
     engine: settings.EngineOption = None,
     ranks: settings.RanksOption = None,
     tokenizer: settings.TokenizerOption = None,
@@ -35,8 +38,9 @@ def serve(
         config,
         endpoints,
         endpoint={"engine": engine, "ranks": ranks},
-        pool={"tokenizer": tokenizer, "policy": policy},
+        pool={"tokenizer": tokenizer, "policy": policy, "transfer": settings.transfer_of(protocol)},
         top={"listen": listen, "admin": None if admin_listen is None else {"listen": admin_listen}},
+        roles={"prefill": prefill, "decode": decode},
     )
     for number in (signal.SIGTERM, signal.SIGINT):  # until the router runs, there is nothing to drain
         signal.signal(number, lambda *_: sys.exit(0))
