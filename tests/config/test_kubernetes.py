@@ -8,10 +8,12 @@ from ruamel.yaml import YAML
 from adp_router.config.document import Document
 from adp_router.config.load import load_config
 from adp_router.discovery.found import Found, endpoint_of
+from adp_router.engines.parts import Part, of_vllm
 from adp_router.fleet.sources import event_sources
 from tests.support.paths import ROOT
 
 FOLDER = ROOT / "configs" / "kubernetes"
+REPLICAS = ["replica", "split/prefill", "split/decode"]
 
 
 @pytest.fixture
@@ -19,19 +21,19 @@ def deployed(monkeypatch):
     """A deployment's pod, and the configuration that its router loads with the variables that the pod sets."""
 
     def deployed(name):
-        yaml = YAML(typ="safe")
+        yaml, folder = YAML(typ="safe"), (FOLDER / name).parent
         (deployment,) = (one for one in yaml.load_all(FOLDER / f"{name}.yaml") if one["kind"] == "Deployment")
         pod = deployment["spec"]["template"]
         for variable in pod["spec"]["containers"][0]["env"]:
             monkeypatch.setenv(variable["name"], variable["valueFrom"]["secretKeyRef"]["key"])
-        files = {one["name"]: one["files"][0] for one in yaml.load(FOLDER / "kustomization.yaml")["configMapGenerator"]}
+        files = {one["name"]: one["files"][0] for one in yaml.load(folder / "kustomization.yaml")["configMapGenerator"]}
         (mounted,) = (volume["configMap"]["name"] for volume in pod["spec"]["volumes"] if "configMap" in volume)
-        return pod, load_config(Document.read(FOLDER / files[mounted].removeprefix("router.yaml=")))
+        return pod, load_config(Document.read(folder / files[mounted].removeprefix("router.yaml=")))
 
     return deployed
 
 
-@pytest.mark.parametrize("name", ["front", "replica"])
+@pytest.mark.parametrize("name", ["front", "split/front", *REPLICAS])
 def test_a_router_has_its_ports_its_folders_and_time_to_drain(deployed, name):
     pod, config = deployed(name)
     (router,) = pod["spec"]["containers"]
@@ -43,8 +45,9 @@ def test_a_router_has_its_ports_its_folders_and_time_to_drain(deployed, name):
     assert stopping_s < pod["spec"]["terminationGracePeriodSeconds"]
 
 
-def test_the_front_finds_the_sidecars_and_is_their_peer(deployed):
-    (own_pod, front), (pod, sidecar) = deployed("front"), deployed("replica")
+@pytest.mark.parametrize("name", REPLICAS)
+def test_the_front_finds_the_sidecars_and_is_their_peer(deployed, name):
+    (own_pod, front), (pod, sidecar) = deployed("front" if name == "replica" else "split/front"), deployed(name)
     (entry,) = front.pools[0].endpoints
     wanted = {tuple(label.split("=")) for label in entry.discover.selector.split(",")}
     assert wanted <= pod["metadata"]["labels"].items()
@@ -55,8 +58,9 @@ def test_the_front_finds_the_sidecars_and_is_their_peer(deployed):
     assert front.pools[0].model == sidecar.pools[0].model
 
 
-def test_the_sidecar_matches_its_engine_which_stops_last(deployed):
-    pod, sidecar = deployed("replica")
+@pytest.mark.parametrize("name", REPLICAS)
+def test_the_sidecar_matches_its_engine_which_stops_last(deployed, name):
+    pod, sidecar = deployed(name)
     (engine,), (endpoint,) = pod["spec"]["initContainers"], sidecar.pools[0].endpoints
     flags = dict(argument.partition("=")[::2] for argument in engine["args"])
     events = json.loads(flags["--kv-events-config"])
@@ -65,6 +69,54 @@ def test_the_sidecar_matches_its_engine_which_stops_last(deployed):
     assert endpoint.url == f"http://{flags['--host']}:{flags['--port']}"
     assert endpoint.ranks == int(flags["--data-parallel-size"])
     assert (endpoint.cache.address, endpoint.cache.replay) == (events["endpoint"], events["replay_endpoint"])
+
+
+def engine_of(pod):
+    """Its flags and its variables."""
+    (engine,) = pod["spec"]["initContainers"]
+    flags = dict(argument.partition("=")[::2] for argument in engine["args"])
+    return flags, {variable["name"]: variable.get("value") or variable["valueFrom"] for variable in engine["env"]}
+
+
+def open_ports(source, target):
+    """Those of one pod of the split pool that another may reach."""
+
+    def selects(rule, pod):
+        return "podSelector" in rule and rule["podSelector"]["matchLabels"].items() <= pod["metadata"]["labels"].items()
+
+    policies = [one["spec"] for one in YAML(typ="safe").load_all(FOLDER / "split" / "network.yaml")]
+    rules = [rule for policy in policies if selects(policy, target) for rule in policy["ingress"]]
+    rules = [rule for rule in rules if "from" not in rule or any(selects(peer, source) for peer in rule["from"])]
+    spans = [(span["port"], span.get("endPort", span["port"])) for rule in rules for span in rule["ports"]]
+    return {port for first, last in spans for port in range(first, last + 1)}
+
+
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_a_pods_label_is_the_role_of_its_engine(deployed, role):
+    (pod, _), (pool,) = deployed(f"split/{role}"), deployed("split/front")[1].pools
+    flags, variables = engine_of(pod)
+    told = of_vllm({"vllm_config": {"kv_transfer_config": json.loads(flags["--kv-transfer-config"])}})
+    assert told == Part(role, pool.transfer.protocol)
+    assert pod["metadata"]["labels"][pool.endpoints[0].discover.role_label] == role
+    assert variables["VLLM_NIXL_SIDE_CHANNEL_HOST"] == {"fieldRef": {"fieldPath": "status.podIP"}}
+
+
+def test_only_decode_pods_reach_the_side_channels_whose_ports_are_free(deployed):
+    (front, _), (prefill, sidecar), (decode, _) = (deployed(f"split/{name}") for name in ("front", "prefill", "decode"))
+    (endpoint,), (_, variables) = sidecar.pools[0].endpoints, engine_of(prefill)
+    channels = {int(variables["VLLM_NIXL_SIDE_CHANNEL_PORT"]) + rank for rank in range(endpoint.ranks)}
+    first, last = map(int, variables["UCX_TCP_PORT_RANGE"].split("-"))
+    assert open_ports(decode, prefill) - channels == open_ports(prefill, decode) == set(range(first, last + 1))
+    assert channels <= open_ports(decode, prefill)
+    assert open_ports(front, prefill) == open_ports(front, decode) == {sidecar.listen.port, sidecar.admin.listen.port}
+    addresses = [address for source in event_sources(endpoint, endpoint.ranks, ()) for address in source[:2]]
+    assert channels.isdisjoint(int(address.rpartition(":")[2]) for address in addresses)
+
+
+@pytest.mark.parametrize("name", ["namespace.yaml", "front.yaml", "routers/sidecar.yaml"])
+def test_what_the_split_pool_has_to_copy_is_the_same(name):
+    """Kustomize reads no file above its folder."""
+    assert (FOLDER / "split" / name).read_text() == (FOLDER / name).read_text()
 
 
 def test_the_sidecar_of_a_leader_seeks_each_rank_in_the_pod_that_runs_it(deployed, monkeypatch):

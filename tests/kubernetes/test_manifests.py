@@ -9,8 +9,9 @@ from tests.support.paths import ROOT
 pytestmark = pytest.mark.kubernetes
 
 
-def test_the_manifests_pass_a_strict_dry_run(cluster):
-    folder = ROOT / "configs" / "kubernetes"
+@pytest.mark.parametrize("part", ["", "split"])
+def test_the_manifests_pass_a_strict_dry_run(cluster, part):
+    folder = ROOT / "configs" / "kubernetes" / part
     lines = cluster.kubectl("apply", "--dry-run=server", "--validate=strict", "-k", folder).splitlines()
     assert len(lines) == cluster.kubectl("kustomize", folder).count("\nkind: ")
 
