@@ -137,15 +137,17 @@ async def test_an_engine_that_comes_back_has_its_new_role_before_it_serves(route
         assert roles(router) == [role]
 
 
-@pytest.mark.parametrize(("routes", "pool"), [(DEVELOPMENT, {}), ({}, {"transfer": {}})])
-async def test_an_engine_that_is_slow_to_tell_stays_out_until_it_has(monkeypatch, routes, pool):
+@pytest.mark.parametrize(
+    ("kind", "routes", "pool"), [("vllm", DEVELOPMENT, {}), ("vllm", {}, {"transfer": {}}), ("sglang", {}, {})]
+)
+async def test_an_engine_that_is_slow_to_tell_stays_out_until_it_has(monkeypatch, kind, routes, pool):
     monkeypatch.setattr(monitor, "_PART_TRIES", 1000)
-    (info := Counted(CONSUMER)).gate.clear()
+    (info := Counted(CONSUMER if kind == "vllm" else {"disaggregation_mode": "decode"})).gate.clear()
     async with (
         Stub(routes=routes | {"/server_info": info}) as engine,
-        running(engine.url, pool=pool, health={"timeout": "200ms"}, wait=False) as router,
+        running({"url": engine.url, "engine": kind}, pool=pool, health={"timeout": "200ms"}, wait=False) as router,
     ):
-        await info.await_calls(3)
+        await info.await_calls(5)
         assert not await router.is_healthy()
         info.gate.set()
         await until(router.is_healthy)

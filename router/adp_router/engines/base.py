@@ -51,7 +51,7 @@ class Engine:
 
     _tokenizing_kind = Tokenizing
     will_tell_part = False
-    """It has shown that it has the route, so a late answer is worth waiting for."""
+    """It is known to have the route, so a late answer is worth waiting for."""
 
     def __init__(self, client: Client) -> None:
         self.client = client

@@ -34,6 +34,7 @@ class _Loads(msgspec.Struct):
 class Sglang(Engine):
     _tokenizing_kind = SglangTokenizing
     _has_loads_route = True
+    will_tell_part = True
 
     async def discover(self) -> Facts:
         self._has_loads_route = True
