@@ -37,6 +37,7 @@ async def test_engines_that_show_only_nixl_are_not_split_and_the_file_says_how_t
     [
         ("nixl", [], "nixl", False),
         ("sglang", [], "sglang", False),
+        ("sglang", ["--engine", "openai"], "sglang", False),
         ("mooncake", [], "nixl", True),
         ("mooncake", ["--protocol", "mooncake"], "mooncake", False),
         ("trtllm", ["--engine", "trtllm"], "trtllm", False),

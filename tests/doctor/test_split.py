@@ -63,13 +63,13 @@ async def test_a_transfer_is_proven_with_the_roles_that_the_engines_tell(protoco
 
 @pytest.mark.parametrize("protocol", PROVABLE)
 async def test_a_transfer_is_proven_through_sidecars(protocol):
-    async with sides(protocol) as servers, AsyncExitStack() as stack:
+    async with sides(protocol, "decode", "prefill") as servers, AsyncExitStack() as stack:
         keyed = [side.endpoint(role=side.role) for side in servers]
         sidecars = [await stack.enter_async_context(running(one, pool={"model": "m"})) for one in keyed]
         findings = await doctor(*map(through, sidecars), dialect=servers[0].engine)
     assert_proven(findings)
     assert of(findings, "lockstep") == []
-    assert of(findings, "usage", "Endpoint a")[0].grade is Grade.OK
+    assert of(findings, "usage", "Endpoint b")[0].grade is Grade.OK
 
 
 async def test_sidecars_need_not_know_the_roles_that_their_front_gives_them():

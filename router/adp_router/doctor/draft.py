@@ -66,7 +66,7 @@ def write(
         pools.setdefault(next((model.id for model in one.survey.models), None), []).append(one)
     lines = [_HEAD]
     for model, members in pools.items():
-        roles = draft_roles.plan([(one.given, one.engine, one.part) for one in members], protocol)
+        roles = draft_roles.plan([(one.given, _engine_behind(one), one.part) for one in members], protocol)
         policy = "policy: default  # a preset, or a file of your own"
         settings = [*_tokenizer(members, tokenizer), policy, *roles.of_pool, "endpoints:"]
         if model is not None:
@@ -78,6 +78,10 @@ def write(
     if any(_asks_engine(members, tokenizer) for members in pools.values()):
         lines.append(_TIMEOUTS)
     return "\n".join(lines) + "\n"
+
+
+def _engine_behind(found: Sighting) -> str:
+    return (found.engine in ("adp-router", "openai") and found.survey.engine) or found.engine
 
 
 def _trust(endpoint: EndpointConfig) -> SSLContext | None:

@@ -23,7 +23,7 @@ class Plan(NamedTuple):
 
 
 def plan(members: Sequence[tuple[EndpointConfig, str, Part]], given: str | None) -> Plan:
-    """Each member is an endpoint as it was given, with its engine and what that tells. Raises `MismatchError`."""
+    """Each member is an endpoint as it was given, with the engine behind it and its part. Raises `MismatchError`."""
     roles = [config.role or part.role for config, _, part in members]
     sided = [member for member, role in zip(members, roles, strict=True) if role in ("prefill", "decode")]
     if not sided:
