@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from aiohttp import web
 
-from adp_policies.latency import LatencyModel
 from adp_router.observe import decisions
 from tests.admin.test_explanations import by_id, completion, decision_of
 from tests.support.routers import ids
@@ -110,17 +109,17 @@ async def test_a_request_that_runs_whole_says_why():
         assert await whole() == ("no_decode", [None, None, "down", "down"])
 
 
-@pytest.mark.parametrize(("whole_s", "unpaired"), [(1.0, "cheaper"), (3.0, None), (inf, None)])
+@pytest.mark.parametrize(("whole_s", "unpaired"), [(1.0, "cheaper"), (3.0, None)])
 async def test_the_prices_of_both_ways_are_kept(monkeypatch, whole_s, unpaired):
-    def price_ways(model, request, ranks, prefills, wholes, now_s):
+    def price_ways(request, ranks, prefills, wholes, waiting_s, now_s):
         return 2.0, np.where(wholes, whole_s, inf)
 
-    monkeypatch.setattr(LatencyModel, "price_ways", price_ways)
+    monkeypatch.setattr("adp_router.dispatch.pairs.price_ways", price_ways)
     async with split_pool(pool={"transfer": {"conditional": True}}) as (router, _, _):
         foretold = (await router.admin("/v1/explain", completion(ids(65)))).json
         past = (await decision_of(router, await router.complete(ids(65)))).json
     for decision in (foretold, past):
-        assert decision["prices"] == {"paired_s": 2, "whole_s": None if whole_s == inf else whole_s}
+        assert decision["prices"] == {"paired_s": 2, "whole_s": whole_s}
         assert (decision["unpaired"], decision["prefill"] is None) == (unpaired, bool(unpaired))
 
 

@@ -99,6 +99,12 @@ async def test_a_split_pool_is_refused_before_any_request(tmp_path):
     assert (result.exit_code, "--endpoint URL" in result.stderr, stub.seen) == (2, True, [])
 
 
+async def test_a_server_that_serves_only_one_leg_is_refused_before_any_request(tmp_path):
+    async with Stub(routes={"/server_info": {"disaggregation_mode": "decode"}}) as stub:
+        result = await run("calibrate", tmp_path / "fleet.yaml", "--endpoint", stub.url, "--engine", "sglang")
+    assert (result.exit_code, "only one leg" in result.stderr, stub.seen) == (1, True, [])
+
+
 async def test_an_engine_that_is_down_or_has_fewer_ranks_gets_advice(tmp_path):
     async with Emulator(ranks=2) as engine:
         fewer = await run("calibrate", tmp_path / "fleet.yaml", "--endpoint", engine.url, "--ranks", 3)

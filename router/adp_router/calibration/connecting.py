@@ -8,9 +8,11 @@ import aiohttp
 from adp_router.calibration.live import LiveRank, LiveTarget
 from adp_router.calibration.target import CalibrationError, Told
 from adp_router.config.schema import MAX_RANKS, Config, EndpointConfig, PoolConfig
+from adp_router.config.transfer import PROTOCOLS
 from adp_router.discovery.found import DiscoveryError
 from adp_router.discovery.searches import look
 from adp_router.doctor.survey import Survey, advice, survey
+from adp_router.engines.base import Engine
 from adp_router.engines.client import CallError, Client
 from adp_router.engines.registry import ENGINES
 from adp_router.fleet.lockstep import Basis
@@ -30,6 +32,8 @@ async def connect(config: Config, session: aiohttp.ClientSession) -> tuple[str, 
         client = Client(session, endpoint.url, endpoint.api_key, config.health.timeout, ssl)
         kind, found = await _identify(endpoint, client)
         engine = ENGINES[kind](client)
+        if not await _serves_whole(engine):
+            raise CalibrationError(f"{endpoint.url} serves only one leg of a request; give a replica that does both")
         can_be_pinned = endpoint.model_copy(update={"engine": kind}).can_be_pinned
         count, first = (endpoint.ranks or found.facts.ranks or 1) if can_be_pinned else 1, endpoint.first_rank or 0
         if endpoint.first_rank is None and count > (found.facts.ranks or count):
@@ -79,6 +83,13 @@ async def _identify(endpoint: EndpointConfig, client: Client) -> tuple[str, Surv
         for_key, for_certificate = "give the endpoint its api_key, with -c", "give the endpoint its tls.ca, with -c"
         raise CalibrationError(f"{error}; {advice(error, for_key=for_key, for_certificate=for_certificate)}") from None
     return given or found.engine or "openai", found
+
+
+async def _serves_whole(engine: Engine) -> bool:
+    with suppress(CallError):
+        protocol = (await engine.part()).protocol
+        return protocol is None or PROTOCOLS[protocol].serves_whole
+    return True
 
 
 async def _context_tokens(client: Client) -> int | None:

@@ -96,10 +96,10 @@ def decode_leg(prefill: Job, *, streams: bool, transfers: bool = True) -> Job:
 
 
 def _ways(split: Split, job: Job, among: BoolArray) -> Iterator[Way]:
-    if (job.strict or job.front is not None) and not job.may_pair:  # chosen by a front, or by a stored response
-        yield Way(job.leg, among, job.unpaired)
-    elif job.follows_prefill:
+    if job.follows_prefill:
         yield Way(job.leg, split.decodes, job.unpaired)
+    elif (job.strict or job.front is not None) and not job.may_pair:  # chosen by a front, or by a stored response
+        yield Way(job.leg, among, job.unpaired)
     elif not job.generates:
         yield Way(Leg.WHOLE, split.both | (split.decodes if job.is_forwarded else split.prefills))
         yield Way(Leg.WHOLE, among)

@@ -16,8 +16,6 @@ def contradiction_of(rank: Rank, split: Split | None) -> Contradiction | None:
     told, role, protocol = _part_of(rank.server), rank.endpoint.config.role, None if split is None else split.name
     if not rank.endpoint.is_sidecar:
         return contradiction(told, role, protocol)
-    if told.role == "both":  # as it also says of an engine that tells it nothing
-        return None
     found = contradiction(told, role, None)
     if found is None and protocol and told.protocol not in (None, protocol):  # it may have had to guess
         problem = f"the pool's protocol is {protocol}, but the sidecar's is {told.protocol}"

@@ -92,8 +92,9 @@ def _row(fleet: Fleet, name: str, ranks: list[Rank], declared: dict[str, bool]) 
     row = ServerRow(name, server.engine, rows, server.version, declared | server.adapters)
     host, port = bootstrap_of(ranks[0])
     row.bootstrap_host, row.bootstrap_port = None if HostPort(host, port).is_loopback else host, port
-    row.role, row.rank_count = ranks[0].role, server.rank_count
-    row.protocol = server.protocol if fleet.split is None else fleet.split.name
+    row.role, row.protocol, row.rank_count = server.role, server.protocol, server.rank_count
+    if ranks[0].role != "both":
+        row.role, row.protocol = ranks[0].role, server.protocol if fleet.split is None else fleet.split.name
     return row
 
 
