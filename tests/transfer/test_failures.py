@@ -201,6 +201,36 @@ async def test_a_frozen_rank_loses_its_leg_to_a_new_pair(protocol, leg, other):
         assert ranks_of(await reply) == other
 
 
+@pytest.mark.parametrize(("stream", "waits"), [(True, never), (False, never), (True, streaming(then=never))])
+@pytest.mark.parametrize("protocol", ["mooncake", "trtllm"])
+async def test_a_decode_leg_does_not_wait_for_the_blocks_of_a_rank_that_has_died(protocol, stream, waits):
+    async with split(protocol, clock=Clock()) as (router, sides):
+        once(sides.decode, waits)
+        reply = asking(router, stream=stream)
+        await until(lambda: sides.decode.active)
+        await sides.prefill.close()
+        assert ranks_of(await reply) == (None, "d0/0")
+
+
+@pytest.mark.parametrize(
+    ("protocol", "stream", "age_s"),
+    [("mooncake", True, 0), ("mooncake", False, 60), ("nixl", False, 0), ("sglang", False, 0)],
+)
+async def test_a_decode_leg_outlives_its_prefill_rank(protocol, stream, age_s):
+    """It has its blocks by all signs, or with SGLang has nowhere else to go."""
+    async with split(protocol, clock=(clock := Clock())) as (router, sides):
+        sides.decode.decoding.clear()
+        reply = asking(router, stream=stream)
+        await until(lambda: sides.decode.fetched)
+        await await_active(router, 0, 1)
+        clock.now_s += age_s
+        await sides.prefill.close()
+        await await_states(router, "down", "up")
+        await router.router.http_worker.relay.review()
+        sides.decode.decoding.set()
+        assert ranks_of(await reply) == ("p0/0", "d0/0")
+
+
 @each_protocol
 @pytest.mark.parametrize(("leg", "left"), [("prefill", "d0/0"), ("decode", "p0/0")])
 async def test_one_role_goes_down_and_comes_back(protocol, leg, left):

@@ -62,7 +62,7 @@ async def ask(router, rng, prompt):
     ids=json.dumps,
 )
 async def test_no_answer_is_wrong_and_nothing_is_left(protocol, sidecars, policy):
-    rng, pool = Random(1), {"policy": policy}
+    rng, pool = Random(1), {"policy": policy, "transfer": {"conditional": policy == "throughput"}}
     async with split(protocol, 2, 2, both=1, sidecars=sidecars, pool=pool, **SETTINGS) as (router, sides):
         for server in sides.servers:
             server.reply = unreliable(server, rng)
@@ -80,7 +80,7 @@ async def test_no_answer_is_wrong_and_nothing_is_left(protocol, sidecars, policy
             await until(lambda turn=turn: len(router.lines) >= 40 * turn or clients.done())
             await reload(rng.sample(sides.endpoints(), 4) if turn % 2 else sides.endpoints())
         assert sum(await clients) > 0
-        assert sum(decode.fetched for decode in sides.decodes) > 0
+        assert pool["transfer"]["conditional"] or sum(decode.fetched for decode in sides.decodes) > 0
 
         for server in sides.servers:
             server.reply = server.serve

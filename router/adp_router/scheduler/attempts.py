@@ -2,12 +2,17 @@
 
 from dataclasses import dataclass
 
+from adp_policies.legs import Leg
 from adp_router.dispatch.jobs import Job
+from adp_router.fleet.health import STALLED, Outage
 from adp_router.health.outliers import Failure
 from adp_router.messages.placement import PlacementRequest
 from adp_router.messages.results import Outcome, Result, Usage
 from adp_router.scheduler.pool import Pool
 from adp_router.scheduler.trials import Entry
+
+_LOST = STALLED | {Outage.UNREACHABLE, Outage.UNHEALTHY, Outage.SIBLING_DOWN, Outage.REPORTED_DOWN}
+_FETCHED_WITHIN_S = 30.0  # also covers the time that health checks take to notice
 
 
 @dataclass(slots=True)
@@ -42,6 +47,19 @@ class Attempts:
         jobs = (self.prefill, self.job) if is_prefilling else (self.job,)
         return [job for job in jobs if job is not None and job.lease is not None]
 
+    def has_lost_prefill(self) -> bool:
+        """The decode leg may be waiting, for minutes, for the blocks of a rank that has gone down.
+
+        A reply that does not stream shows no first token, so only a recent one is doubted. NIXL fails at once.
+        """
+        if self.prefill is None or self.job is None or self.job.leg is not Leg.DECODE:
+            return False
+        prefill, decode = self.prefill.lease, self.job.lease
+        if prefill is None or decode is None or prefill.rank.outage not in _LOST or not decode.prefilling:
+            return False
+        is_recent = decode.placed_s > prefill.rank.health.since_s - _FETCHED_WITHIN_S
+        return self.request.streams or (is_recent and self.request.protocol != "nixl")
+
     def ended_by(self, outcome: Outcome) -> Job:
         """The job that the outcome tells of. A decode leg that is still waiting for its prefill is not late."""
         job, prefill = self.job, self.prefill
@@ -49,7 +67,8 @@ class Attempts:
         if prefill is None or job.lease is None:
             return job
         if outcome.result in (Result.CLIENT_LEFT, Result.RECALLED, Result.TIMEOUT):
-            return prefill if job.lease.awaits_prefill and not job.lease.rank.is_stalled else job
+            is_waiting = job.lease.awaits_prefill or self.has_lost_prefill()
+            return prefill if is_waiting and not job.lease.rank.is_stalled else job
         return prefill if outcome.is_of_prefill else job
 
     def convict(self) -> None:

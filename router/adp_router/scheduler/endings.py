@@ -103,7 +103,7 @@ def _credit_prefill(attempts: Attempts, decode: Job, now_s: float) -> None:
 def _failures(attempts: Attempts, job: Job, last: Job, outcome: Outcome) -> tuple[Failure, ...]:
     """`job` is the one that has failed."""
     result = outcome.result
-    if job is attempts.prefill and attempts.prefill_usage is not None:  # it only lacked a decode rank
+    if job is attempts.prefill and attempts.prefill_usage is not None:  # it lacked a decode rank, or is down by now
         return ()
     is_transferring = attempts.prefill is not None and last.leg is Leg.DECODE and not outcome.is_final
     if is_transferring and result in (Result.ERROR, Result.TRANSFER_FAILED):

@@ -27,6 +27,12 @@ class Recalls:
 
     def should_move(self, attempts: Attempts) -> bool:
         """Only if its rank has stopped answering, and one that answers could take it."""
+        if (
+            attempts.prefill is not None
+            and attempts.has_lost_prefill()
+            and self._has_better(attempts, attempts.prefill)
+        ):
+            return True
         return any(self._should_leave(attempts, job) for job in attempts.running())
 
     def _should_leave(self, attempts: Attempts, job: Job) -> bool:
@@ -36,8 +42,12 @@ class Recalls:
             return True
         if request.choice is not None:
             return lease.rank.is_stalled and legacy.ends_stalled(request.choice, self._catalog)
-        if not (lease.rank.is_stalled or attempts.pool.silence.gives_up_on(job, lease, self._now_s)):
-            return False
+        is_stuck = lease.rank.is_stalled or attempts.pool.silence.gives_up_on(job, lease, self._now_s)
+        return is_stuck and self._has_better(attempts, job)
+
+    def _has_better(self, attempts: Attempts, job: Job) -> bool:
+        request, lease = attempts.request, job.lease
+        assert lease is not None
         pin = request.pin if request.strict and request.previous_response is None else None
         kind = (
             request.pool,
