@@ -61,11 +61,11 @@ class Attempts:
         return self.request.streams or (is_recent and self.request.protocol != "nixl")
 
     def ended_by(self, outcome: Outcome) -> Job:
-        """The job that the outcome tells of. A decode leg that is still waiting for its prefill is not late."""
+        """The leg of a pair that the outcome tells of. A decode leg that waits for its prefill is not late."""
         job, prefill = self.job, self.prefill
         assert job is not None
-        if prefill is None or job.lease is None:
-            return job
+        assert job.lease is not None
+        assert prefill is not None
         if outcome.result in (Result.CLIENT_LEFT, Result.RECALLED, Result.TIMEOUT):
             is_waiting = job.lease.awaits_prefill or self.has_lost_prefill()
             return prefill if is_waiting and not job.lease.rank.is_stalled else job

@@ -46,7 +46,7 @@ class Endings:
     def settle(self, attempts: Attempts, last: Job, outcome: Outcome, now_s: float) -> None:
         """`last` is the attempt's present job."""
         dispatcher, prefill = attempts.pool.dispatcher, attempts.prefill
-        job = attempts.ended_by(outcome)
+        job = last if prefill is None else attempts.ended_by(outcome)
         if job.lease is not None and outcome.result is Result.SERVED:
             self._note_served(attempts, job, job.lease, outcome, now_s)
         dispatcher.release(last, outcome.usage, now_s)
