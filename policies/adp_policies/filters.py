@@ -21,7 +21,8 @@ class FairShare(Filter):
         return max(ceil(self.multiplier * even_share), int(active_requests.max()))
 
     def allow(self, choice: Choice) -> BoolArray:
-        cap = self.cap(choice.batch_active_requests[choice.ranks.available], choice.batch_size)
+        available, side = choice.ranks.available, choice.request.side
+        cap = self.cap(choice.batch_active_requests[available if side is None else available & side], choice.batch_size)
         return choice.ranks.active_requests < cap
 
 

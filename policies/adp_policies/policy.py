@@ -195,7 +195,8 @@ class Policy:
         rank = request.pin
         if rank is None:
             for at, name in enumerate(ranks.ids):
-                if name not in self.warmed and name not in decision.warmed and ranks.available[at]:
+                is_usable = ranks.available[at] and (request.side is None or request.side[at])
+                if name not in self.warmed and name not in decision.warmed and is_usable:
                     rank = at
                     break
         if rank is None or not self._open_ranks(request, ranks)[rank]:

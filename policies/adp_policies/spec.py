@@ -57,6 +57,16 @@ class PolicySpec(Settings):
     picker: dict[str, Picker] = Field({"lowest": Lowest()}, min_length=1, max_length=1)
     decode: "PolicySpec | None" = None
 
+    @property
+    def decode_max_active(self) -> int | None:
+        return (self.decode and self.decode.max_active) or self.max_active
+
+    def for_decode(self) -> "PolicySpec":
+        """A `decode` that names no preset takes the keys that it lacks from this policy."""
+        if self.decode is None or self.decode.preset is not None:
+            return self.decode or self
+        return self.model_copy(update={key: getattr(self.decode, key) for key in self.decode.model_fields_set})
+
     @model_validator(mode="before")
     @classmethod
     def _start_from_preset(cls, data: Any) -> Any:
@@ -67,23 +77,18 @@ class PolicySpec(Settings):
         name = data["preset"]
         if name not in preset_names():
             raise invalid((("preset",), f"there is no such preset; {suggest(name, preset_names())}"))
-        preset = YAML(typ="safe", pure=True).load((_PRESETS / f"{name}.yaml").read_text(encoding="utf-8"))
-        data = {key: _as_terms(value) if key in _KINDS else value for key, value in data.items()}
-        if (
-            isinstance(data.get("picker"), dict)
-            and data["picker"]
-            and data["picker"].keys() != preset.get("picker", {}).keys()
-        ):
-            preset.pop("picker", None)
-        if isinstance(data.get("decode"), dict) and "preset" in data["decode"]:
-            preset.pop("decode", None)
-        return _overlay(preset, data)
+        return _laid_over(_read_preset(name), data)
 
-    @field_validator("decode")
+    @field_validator("decode", mode="before")
     @classmethod
-    def _take_its_decode(cls, policy: "PolicySpec | None") -> "PolicySpec | None":
+    def _take_presets_own(cls, data: Any) -> Any:
         """`decode: dynamo` names that preset's rule for decode legs."""
-        return policy and (policy.decode or policy)
+        data = {"preset": data} if isinstance(data, str) else data
+        if not isinstance(data, dict) or data.get("preset") not in preset_names():
+            return data
+        if (rule := _read_preset(data["preset"]).get("decode")) is None:
+            return data
+        return _laid_over({"filters": {}, **rule}, {key: value for key, value in data.items() if key != "preset"})
 
     @field_validator("filters", "costs", "picker", mode="before")
     @classmethod
@@ -112,6 +117,21 @@ class PolicySpec(Settings):
 
 def preset_names() -> list[str]:
     return sorted(path.name.removesuffix(".yaml") for path in _PRESETS.iterdir() if path.name.endswith(".yaml"))
+
+
+def _read_preset(name: str) -> dict[str, Any]:
+    return dict(YAML(typ="safe", pure=True).load((_PRESETS / f"{name}.yaml").read_text(encoding="utf-8")))
+
+
+def _laid_over(preset: Mapping[str, Any], data: Mapping[str, Any]) -> dict[str, Any]:
+    base = dict(preset)
+    changes = {key: _as_terms(value) if key in _KINDS else value for key, value in data.items()}
+    picker, decode = changes.get("picker"), changes.get("decode")
+    if isinstance(picker, dict) and picker and picker.keys() != base.get("picker", {}).keys():
+        base.pop("picker", None)
+    if isinstance(decode, dict) and (rule := base.pop("decode", None)) and "preset" not in decode:
+        changes["decode"] = _laid_over(rule, decode)
+    return _overlay(base, changes)
 
 
 def _as_terms(section: Any) -> Any:

@@ -54,6 +54,8 @@ class Request:
     """What each rank has beyond its match, by the probe's names, and the `credited_tokens` that this is worth."""
     leg: Leg = Leg.WHOLE
     """For a decode leg, `work_s` is the time to fetch what a rank does not hold."""
+    side: BoolArray | None = None
+    """In a split pool, the ranks of its leg's role."""
     max_output_tokens: int | None = None
 
 

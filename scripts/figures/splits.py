@@ -4,19 +4,20 @@ import argparse
 import json
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
-from copy import copy
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
-from adp_policies import BoolArray, Ranks, Request
+import numpy as np
+
+from adp_policies import BoolArray, FloatArray, Ranks, Request
 from adp_policies.policy import Policy
 from adp_policies.spec import PolicySpec
 from adp_router.config.transfer import ProtocolName
 from adp_router.dispatch import pairs
-from adp_router.dispatch.jobs import Job
 from adp_router.sim.model import FleetSpec, PrefillSpec
 from adp_router.sim.model.spec import TransferSpec
 from adp_router.sim.simulator.capacity import ATTAINMENT, find_capacity
@@ -43,10 +44,8 @@ class Rules(NamedTuple):
 
     @property
     def policy(self) -> PolicySpec:
-        decode = PolicySpec(preset=self.decode)
-        if self.skip in SKIPS:
-            decode = decode.model_copy(update={"decode": None})
-        return PolicySpec(preset=self.prefill).model_copy(update={"decode": decode.decode or decode})
+        policy = PolicySpec.model_validate({"preset": self.prefill, "decode": self.decode})
+        return policy.model_copy(update={"decode": PolicySpec(preset=self.decode)}) if self.skip in SKIPS else policy
 
     def __str__(self) -> str:
         return f"`{self.prefill}`, `{self.decode}`"
@@ -80,7 +79,7 @@ class Bench:
         key = json.dumps([layout[1:], rules, round(rate, 6)])
         if key not in self._known:
             fleet, arrivals = layout.fleet(conditional=rules.skip is not None), layout.case.arrivals(rate, SEED)
-            with patch.object(pairs, "cheaper_alone", _by_threshold(rules)) if rules.skip in SKIPS else nullcontext():
+            with patch.object(pairs, "price_ways", _by_threshold(rules)) if rules.skip in SKIPS else nullcontext():
                 outcome = Simulation(fleet, rules.policy, arrivals, SEED, names_sessions=False).run()
             self._known[key] = outcome.figures(Slo(layout.ttft_s))
             if self._cache and rules.prefill != "default":
@@ -108,20 +107,19 @@ class Bench:
         return self.best((Rules(prefill, peer, peer) for peer, prefill in product(SKIPS, prefills)), best)
 
 
-def _by_threshold(rules: Rules) -> Callable[..., int | None]:
-    policy, skips, rng = Policy(rules.policy.decode or rules.policy), SKIPS[str(rules.skip)], Random(SEED)
+def _by_threshold(rules: Rules) -> Callable[..., tuple[float, FloatArray]]:
+    """In place of `price_ways`: the peer's decode rank is free if its threshold says so, and every other dear."""
+    policy, skips, rng = Policy(rules.policy.for_decode()), SKIPS[str(rules.skip)], Random(SEED)
 
-    def cheaper_alone(
-        job: Job, request: Request, ranks: Ranks, prefills: BoolArray, wholes: BoolArray, waiting: object, now_s: float
-    ) -> int | None:
-        request = copy(request)
-        request.allowed = wholes
-        rank = policy.place([request], ranks, now_s, rng)[0].rank
+    def price_ways(
+        request: Request, ranks: Ranks, prefills: BoolArray, wholes: BoolArray, waiting_s: object, now_s: float
+    ) -> tuple[float, FloatArray]:
+        rank = policy.place([replace(request, allowed=wholes, side=wholes)], ranks, now_s, rng)[0].rank
         assert rank is not None
-        uncached = request.prompt_tokens - int(request.expected_tokens[rank])
-        return rank if skips(request.prompt_tokens, uncached) else None
+        is_skipped = skips(request.prompt_tokens, request.prompt_tokens - int(request.expected_tokens[rank]))
+        return float(is_skipped), np.where(np.arange(len(wholes)) == rank, 0.0, np.inf)
 
-    return cheaper_alone
+    return price_ways
 
 
 def layouts(chat_trace: str, agent_trace: str) -> list[Layout]:

@@ -4,6 +4,7 @@ import pytest
 
 from adp_policies.legs import Leg
 from adp_router.dispatch.pairs import decode_leg
+from adp_router.fleet.health import Outage
 from adp_router.messages.results import Usage
 from tests.support.dispatching import Bench
 
@@ -12,9 +13,9 @@ DECODE = {"role": "decode", "ranks": 2, "lockstep": True}
 
 
 class SplitBench(Bench):
-    def __init__(self, *endpoints, conditional=False, policy="default", protocol="nixl"):
+    def __init__(self, *endpoints, conditional=False, policy="default", protocol="nixl", **pool):
         transfer = {"conditional": conditional, "protocol": protocol}
-        super().__init__(*({"engine": "openai", **one} for one in endpoints), policy=policy, transfer=transfer)
+        super().__init__(*({"engine": "openai", **one} for one in endpoints), policy=policy, transfer=transfer, **pool)
 
     def job(self, *parts, **fields):
         return super().job(*parts, **{"may_pair": "pin" not in fields, **fields})
@@ -213,3 +214,128 @@ def test_an_engine_that_tells_of_no_connector_takes_only_whole_requests():
     bench.fleet.endpoints[1].server.role = "both"
     bench.fleet.refresh()
     assert {rank_of(bench.paired(100)) for _ in range(4)} == {"c/0"}
+
+
+def active(bench):
+    return bench.fleet.own[:, 0].tolist()
+
+
+@pytest.mark.parametrize(
+    "policy",
+    [
+        {"preset": "dynamo", "max_active": 2},
+        {"preset": "default", "max_active": 2, "decode": "least-load"},
+        {"preset": "default", "decode": {"max_active": 2}},
+        {"preset": "default", "decode": {"preset": "llm-d", "max_active": 2}},
+        {"preset": "throughput", "decode": {"max_active": 2}},
+    ],
+)
+@pytest.mark.parametrize("way", ["paired", "cheaper", "no_prefill"])
+def test_max_active_holds_on_decode_ranks_however_requests_come_to_them(policy, way):
+    bench = SplitBench(PREFILL, DECODE, policy=policy, conditional=way == "cheaper")
+    if way == "no_prefill":
+        bench.fleet.endpoints[0].outage = Outage.UNREACHABLE
+        bench.fleet.refresh()
+    jobs = [bench.job(5) for _ in range(12)]
+    for job in jobs:
+        bench.dispatcher.enqueue(job)
+    bench.wait(0)
+    bench.finish(bench.send(5))  # so that all are placed in one batch
+    for job in jobs:
+        if job.lease is not None and job.leg is Leg.PREFILL:
+            bench.hand_over(job)
+    assert active(bench) == [0, 0, 2, 2]
+
+
+def test_a_decode_section_with_no_preset_keeps_the_policys_costs():
+    bench = SplitBench(PREFILL, DECODE, policy={"preset": "default", "decode": {"max_active": 32}})
+    bench.load("b/0", 500_000)
+    assert {rank_of(bench.paired(100)) for _ in range(4)} == {"b/1"}
+
+
+def test_each_role_has_its_own_cap_and_embeddings_need_no_decode_rank():
+    bench = SplitBench(PREFILL, DECODE, policy={"preset": "default", "max_active": 1, "decode": {"max_active": 3}})
+    for at in range(6):
+        bench.load(f"b/{at % 2}", 100)
+    for _ in range(4):
+        bench.send(100, route="/v1/embeddings", may_pair=False)
+    assert active(bench) == [1, 1, 3, 3]
+
+
+def test_a_request_that_is_pinned_to_a_full_rank_is_passed():
+    bench = SplitBench(PREFILL, DECODE, policy={"preset": "default", "max_active": 1})
+    running = bench.load("b/0", 100)
+    pinned, free = bench.send(100, pin=running.lease.rank, strict=True, may_pair=True), bench.send(100)
+    assert (pinned.lease, free.lease is not None) == (None, True)
+
+
+def test_a_long_prompt_is_not_starved_by_short_ones_that_skip_its_prefill_rank():
+    bench = SplitBench(PREFILL, DECODE, conditional=True, policy={"preset": "default", "max_active": 1})
+    running = [bench.send(5) for _ in range(2)]
+    long = bench.send(20_000)
+    later = [bench.send(5) for _ in range(3)]
+    bench.finish(running[0])
+    assert (running[0].unpaired, long.lease is not None, [job.lease for job in later]) == ("cheaper", True, [None] * 3)
+
+
+def test_shortest_first_leaves_each_tenant_its_share():
+    bench = SplitBench({"role": "prefill"}, DECODE)
+    bench.learn_that_backlogs_are_real()
+    flood = [bench.send(40_000 - 100 * at, tenant="loud") for at in range(40)]
+    for turn in range(15):
+        if turn == 10:
+            quiet = bench.send(50_000, tenant="quiet")
+        [running] = [job for job in bench.dispatcher.leased if job.leg is Leg.PREFILL]
+        bench.finish(bench.hand_over(running))
+    assert quiet.lease is not None
+    assert sum(job.lease is not None for job in flood) < 17
+
+
+def test_one_arms_prefills_take_no_room_of_anothers_decode_ranks():
+    arms = [{"name": "canary", "share": 0.5, "endpoints": ["c", "d"]}]
+    bench = SplitBench(PREFILL, DECODE, PREFILL, DECODE, policy={"preset": "default", "max_active": 2}, arms=arms)
+    control = [bench.send(100) for _ in range(5)]
+    canary = bench.send(100, arm="canary")
+    assert ([job.lease is None for job in control].count(True), rank_of(canary)[0]) == (1, "c")
+
+
+def test_a_skipped_prefill_leg_obeys_the_filters_for_decode_ranks():
+    policy = {"preset": "default", "decode": {"filters": {"kv_headroom": {"max_usage": 0.3}}}}
+    bench = SplitBench(PREFILL, DECODE, conditional=True, policy=policy)
+    bench.finish(bench.load("b/0", (1, 400)))
+    bench.fleet.kv_usage[2] = 0.5
+    assert rank_of(bench.send((1, 400), 5)) == "b/1"
+
+
+def test_a_fair_share_is_one_among_the_ranks_of_a_role():
+    bench = SplitBench(PREFILL | {"ranks": 4}, DECODE, policy="trtllm")
+    for at in range(40):
+        bench.load(f"b/{at % 2}", 100)
+    for _ in range(12):
+        bench.send((1, 20_000), 10)
+    assert max(active(bench)[:4]) <= 2 * 12 / 4
+
+
+def test_a_decode_leg_that_does_not_stream_waits_for_its_prefill_until_that_answers():
+    bench = SplitBench(PREFILL, DECODE, protocol="sglang")
+    prefill = bench.send(1000)
+    bench.dispatcher.place_decode(prefill, decode := decode_leg(prefill, streams=False), bench.now_s)
+    bench.wait(5)
+    assert decode.lease.awaits_prefill
+    bench.dispatcher.prefilled(prefill, decode, bench.now_s)
+    assert not decode.lease.awaits_prefill
+
+
+def test_requests_of_a_pool_that_ceases_to_be_split_run_whole():
+    bench = SplitBench({"role": "prefill"}, DECODE)
+    bench.learn_that_backlogs_are_real()
+    running, waiting = bench.send(60_000), bench.send(30_000)
+    assert (waiting.leg, waiting.lease) == (Leg.PREFILL, None)
+    for endpoint in bench.fleet.endpoints:
+        endpoint.config = endpoint.config.model_copy(update={"role": None})
+    endpoints = [endpoint.config for endpoint in bench.fleet.endpoints]
+    bench.fleet.config = bench.fleet.config.model_copy(update={"transfer": None, "endpoints": endpoints})
+    bench.fleet.refresh()
+    assert not bench.dispatcher.place_decode(running, decode_leg(running, streams=True), bench.now_s)
+    bench.finish(running)
+    assert (waiting.leg, waiting.lease is not None) == (Leg.WHOLE, True)

@@ -7,13 +7,13 @@ from math import inf
 from adp_policies import BoolArray, Ranks, Request
 from adp_policies.waves import Hold, due_wave
 from adp_router.config.arms import CONTROL
+from adp_router.dispatch.eligibility import ranks_of
 from adp_router.dispatch.forecast import Forecast
 from adp_router.dispatch.jobs import Job
 from adp_router.dispatch.pair_queue import PairQueue
 from adp_router.dispatch.waiting import Waiting
 from adp_router.dispatch.working_set import WorkingSet
 from adp_router.fleet.fleet import Fleet
-from adp_router.fleet.roles import Split
 from adp_router.messages.results import Usage
 
 _TICK_S = 0.001
@@ -72,8 +72,7 @@ class Admission(Collection[Job]):
         return self._in_slice if is_shared else self.arm_of(job)
 
     def ranks_of(self, arm: str) -> BoolArray:
-        available, own = self._fleet.available, self._fleet.arms[arm].ranks
-        return available if own is None or not (own & available).any() else own & available
+        return ranks_of(self._fleet, arm)
 
     def add(self, job: Job) -> None:
         """A job that `bind` has left waiting is here already."""
@@ -116,6 +115,8 @@ class Admission(Collection[Job]):
 
     def remove(self, job: Job, *, served: bool) -> None:
         if (queue := self._queue_of.pop(job, None)) is not None:
+            if served and self._fleet.split is not None:
+                queue.put_first(job)
             queue.remove(job, served=served)
         self.holds.pop(job, None)
         self._unqueued.pop(job, None)
@@ -161,21 +162,20 @@ class Admission(Collection[Job]):
         """The jobs of the arm's queue that wait for nothing but room, and how many of them there is room for."""
         queue = self._queues[self._queue_name(arm)]
         unqueued = [job for job in self._unqueued if job in queue]
-        if len(self._queue_of) <= len(self.holds) + len(self._unqueued):
-            return iter(unqueued), len(unqueued)
         queued = (job for job in queue.in_turn(now_s) if job not in self.holds and job not in self._unqueued)
-        if (split := self._pairing()) is not None and self._fleet.arms[arm].policy.max_backlog is not None:
-            to_prefill, to_decode = self._rooms(arm, split, now_s)
-            jobs = unqueued + self.pairs.in_turn(queued, to_prefill, to_decode)
-            return iter(jobs), int(min(len(jobs), len(unqueued) + to_decode))
-        if (room := self.room(arm, now_s)) == 0:
+        if (split := self._fleet.split) is not None:
+            jobs = self.pairs.in_turn(split, arm, unqueued, queued, now_s)
+            self.due_s = min(self.due_s, self.pairs.due_s)
+            return iter(jobs), len(jobs)
+        room = self.room(arm, now_s) if len(self._queue_of) > len(self.holds) + len(self._unqueued) else 0
+        if room == 0:
             return iter(unqueued), len(unqueued)
         return chain(unqueued, queued), len(queue) if room is None else len(unqueued) + room
 
     def room(self, arm: str, now_s: float) -> int | None:
         """How many jobs the arm's ranks can take without overload. None if nothing limits it."""
-        if (split := self._pairing()) is not None:
-            least = min(self._rooms(arm, split, now_s))
+        if (split := self._fleet.split) is not None:
+            least = min(self.pairs.rooms(split, arm, now_s))
             return None if least == inf else int(least)
         limit_s = self._fleet.arms[arm].policy.max_backlog
         if limit_s is None or not self._forecast.has_seen_overload:
@@ -202,22 +202,6 @@ class Admission(Collection[Job]):
             for job in list(working_set.waiting):
                 working_set.let_in(job, self._fleet.clock())
                 self._unqueue(job)
-
-    def _pairing(self) -> Split | None:
-        """None also while one role is wholly down, as the other's ranks then serve whole requests."""
-        split, available = self._fleet.split, self._fleet.available
-        return split if split and (split.prefills & available).any() and (split.decodes & available).any() else None
-
-    def _rooms(self, arm: str, split: Split, now_s: float) -> tuple[float, float]:
-        """On the prefill ranks and on the decode ranks. An arm that lacks a role uses the pool's."""
-        own, up, policy = self.ranks_of(arm), self._fleet.available, self._fleet.arms[arm].policy
-        if not (own & ~split.both).any():
-            return inf, self.pairs.decode_room(own, policy, now_s)
-        prefills, decodes = (side & (own if (own & side).any() else up) for side in (split.prefills, split.decodes))
-        to_prefill, wait_s = self.pairs.prefill_room(prefills, policy, now_s)
-        if not to_prefill:
-            self.due_s = min(self.due_s, now_s + wait_s)
-        return to_prefill, self.pairs.decode_room(decodes, policy, now_s)
 
     def _queue_name(self, arm: str) -> str:
         return CONTROL if self._fleet.arms[arm].ranks is None else arm

@@ -1,6 +1,7 @@
 """Waiting, placing and leases for one pool. The live router and the simulator both drive this class."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import compress, count, islice
 from math import inf
@@ -20,7 +21,7 @@ from adp_router.dispatch.eligibility import allowed, preferred, usable
 from adp_router.dispatch.forecast import Forecast
 from adp_router.dispatch.jobs import Job
 from adp_router.dispatch.leases import Leases
-from adp_router.dispatch.pairs import choose_leg, open_way
+from adp_router.dispatch.pairs import choose_leg, open_way, skip_prefill
 from adp_router.dispatch.placers import Onlooker, Placer
 from adp_router.dispatch.popularity import Popularity
 from adp_router.dispatch.trail import Trail
@@ -93,7 +94,7 @@ class Dispatcher:
 
     def place_at_once(self, job: Job, now_s: float) -> bool:
         """Where nobody waits, a job that finds room needs no turn. If this gives False, enqueue it."""
-        if self.waiting.has_queue or self.policy_of(job).max_active is not None:
+        if self.waiting.has_queue or self.policy_of(job).decode_max_active is not None:
             return False
         if now_s >= self._leases.next_estimate_s:
             self._leases.end_estimated_prefills(now_s)
@@ -141,14 +142,15 @@ class Dispatcher:
         placer = self._placer_of(job)
         view = partial(self._ranks, report and report.unanswered, placer.spec.max_active)
         if self.fleet.split is not None:
-            self._choose_leg(self.fleet.split, job, request, view(), now_s)
+            if (verdict := self._choose_leg(self.fleet.split, placer, job, request, view, now_s)) is not None:
+                return verdict
             placer = placer if job.leg is Leg.PREFILL else placer.decode
         return placer.preview(request, view, now_s, self._rng)
 
     def place_decode(self, prefill: Job, decode: Job, now_s: float) -> bool:
         """A decode leg takes the room that was kept for it, and never waits. False if no rank is left for it."""
         self.waiting.pairs.redeem(prefill)
-        if not self.can_serve(decode):
+        if self.fleet.split is None or not self.can_serve(decode):
             return False
         decode.number = next(self._numbers)
         self._bind(self._placer_of(decode), [decode], now_s)
@@ -218,7 +220,7 @@ class Dispatcher:
     def _admit_to(self, arm: str, now_s: float) -> list[Job]:
         placer = self._placers[arm]
         in_turn, room = self.waiting.in_turn(arm, now_s)
-        if placer.spec.max_active is None:
+        if placer.spec.max_active is None or self.fleet.split is not None:
             return list(islice(in_turn, room))
         ranks, own = self._ranks(None, placer.spec.max_active), self.waiting.ranks_of(arm)
         is_open = ranks.available & (ranks.active_requests < placer.spec.max_active)
@@ -242,6 +244,8 @@ class Dispatcher:
     def _bind(self, placer: Placer, admitted: Sequence[Job], now_s: float) -> list[Job]:
         unanswered, batch = None, []
         for job in admitted:
+            if job.may_pair and self.fleet.split is None:  # the pool was split when it came
+                job.leg, job.may_pair, job.unpaired = Leg.WHOLE, False, None
             job.report = report = self.report_for(job)
             found = self._match(job, report)
             request = self._assess(job, found, is_first=job.popularity is None)
@@ -251,20 +255,33 @@ class Dispatcher:
         view = partial(self._ranks, unanswered, placer.spec.max_active)
         if (split := self.fleet.split) is None:
             return self._place(placer, batch, view, now_s)
-        ranks, prefills, others = view(), [], []
-        for job, found, request in batch:
-            self._choose_leg(split, job, request, ranks, now_s)
-            if job.leg is not Leg.PREFILL:
-                others.append((job, found, request))
+        placed, prefills = [], []
+        for entry in batch:
+            job, found, request = entry
+            if (verdict := self._choose_leg(split, placer, job, request, view, now_s)) is not None:
+                self._carry_out(job, found, verdict, now_s)
+                placed.append(job)
+            elif job.leg is not Leg.PREFILL:  # one at a time, so that the next is priced with this one's load
+                placed += self._place(placer.decode, [entry], view, now_s)
             elif self.waiting.pairs.defers(job, request):
                 self.waiting.due_s = now_s
             else:
-                prefills.append((job, found, request))
-        return self._place(placer, prefills, view, now_s) + self._place(placer.decode, others, view, now_s)
+                prefills.append(entry)
+        return placed + self._place(placer, prefills, view, now_s)
 
-    def _choose_leg(self, split: Split, job: Job, request: Request, ranks: Ranks, now_s: float) -> None:
-        choose_leg(self.fleet, split, job, request, ranks, self.waiting.pairs.waiting_s(job), now_s)
+    def _choose_leg(
+        self, split: Split, placer: Placer, job: Job, request: Request, view: Callable[[], Ranks], now_s: float
+    ) -> Verdict | None:
+        """Gives the verdict of a job that skips its prefill leg. The policy has yet to place any other."""
+        wholes = choose_leg(self.fleet, split, job, request)
         request.wave_limit_s = self._wave_limit_s(job, request.work_s)
+        if wholes is None:
+            return None
+        if placer.decode.spec.filters:
+            alone = replace(request, leg=Leg.WHOLE, allowed=wholes, side=~split.prefills)
+            passed = placer.decode.preview(alone, view, now_s, self._rng).passed
+            wholes = passed[-1][1] if passed else wholes
+        return skip_prefill(job, request, view(), wholes, self.waiting.pairs.waiting_s(job), now_s)
 
     def _place(
         self, placer: Placer, batch: list[tuple[Job, Match, Request]], view: Callable[[], Ranks], now_s: float
@@ -294,7 +311,7 @@ class Dispatcher:
             if job.conversation is not None and not job.follows_prefill:
                 self._trail.note(job, lease.rank)
             if job.may_pair and job.leg is Leg.PREFILL:
-                self.waiting.pairs.promise(job)
+                self.waiting.pairs.promise(job, self.waiting.arm_of(job))
             if job.held_for is not None:
                 verdict.held_for, verdict.held_s = job.held_for, now_s - job.arrived_s
             if job.report is not None:

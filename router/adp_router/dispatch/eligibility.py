@@ -16,6 +16,11 @@ def arm_of(fleet: Fleet, job: Job) -> Arm:
     return fleet.arms.get(job.arm) or fleet.arms[CONTROL]
 
 
+def ranks_of(fleet: Fleet, arm: str) -> BoolArray:
+    available, own = fleet.available, fleet.arms[arm].ranks
+    return available if own is None or not (own & available).any() else own & available
+
+
 def allowed(fleet: Fleet, job: Job) -> BoolArray | None:
     """None for all. A strict pin binds only the leg that its rank can take."""
     listed = None if job.ranks is None else np.array([rank in job.ranks for rank in fleet.ranks], np.bool_)

@@ -163,7 +163,7 @@ class Forecast:
             self._lines.remove(self.latency, lease, now_s)
         else:
             self.latency.count_decoding(index, now_s, 1)
-            if lease.awaits_prefill:
+            if lease.awaits_prefill and lease.saw_first_token:
                 lease.awaits_prefill, lease.placed_s = False, now_s
             if lease.saw_first_token:
                 self._watch_slots(job, lease, stalls_s - lease.stalls_s, now_s)

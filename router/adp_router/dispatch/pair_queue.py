@@ -4,21 +4,25 @@ All waiting is done before the prefill: one that had to wait for a decode rank w
 could outlast their lease.
 """
 
-from collections.abc import Iterator
-from itertools import islice
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator
+from itertools import chain, islice
 from math import inf
 
 import numpy as np
 
-from adp_policies import BoolArray, Request
+from adp_policies import BoolArray, FloatArray, Request
 from adp_policies.kernels import TOKEN_S
-from adp_policies.spec import PolicySpec
+from adp_policies.legs import Leg
 from adp_policies.split_kernels import LEFT, PACE_S, STEP_TOKENS
+from adp_router.dispatch.eligibility import ranks_of
 from adp_router.dispatch.forecast import Forecast
 from adp_router.dispatch.jobs import Job
 from adp_router.dispatch.means import Mean
+from adp_router.dispatch.pairs import free_places, open_way
 from adp_router.fleet.fleet import Fleet
 from adp_router.fleet.ranks import QUEUED, REQUESTS
+from adp_router.fleet.roles import Split
 
 _STEPS_AHEAD = 1.5
 _PASSED_FOR = 8.0
@@ -32,26 +36,32 @@ _LEAST_WAIT_S = 0.02
 
 class PairQueue:
     def __init__(self, fleet: Fleet, forecast: Forecast) -> None:
-        self._lacks_prefill = False
-        self._deferred: dict[Job, float] = {}
-        """The jobs that are known to need a prefill rank, each with the time of its prefill."""
+        self.due_s = inf
+        """When a prefill rank may next need more, if none did at the last look."""
         self._fleet = fleet
         self._forecast = forecast
+        self._deferred: dict[Job, float] = {}
+        """The jobs that are known to need a prefill rank, each with the time of its prefill."""
         self._on_trial: set[Job] = set()
-        self._owed: set[Job] = set()
-        """The prefill legs whose decode legs have no rank yet."""
-        self._owed_tokens = 0
+        self._lacks_prefill = False
+        self._owed: dict[Job, str] = {}
+        """The prefill legs whose decode legs have no rank yet, each with its arm."""
+        self._owed_requests: Counter[str] = Counter()
+        self._owed_tokens: Counter[str] = Counter()
         self._usual_tokens = Mean(64, 1.0)
 
-    def promise(self, job: Job) -> None:
-        self._owed.add(job)
-        self._owed_tokens += job.prompt.length
+    def promise(self, job: Job, arm: str) -> None:
+        self._owed[job] = arm
+        self._owed_requests[arm] += 1
+        self._owed_tokens[arm] += job.prompt.length
         self._usual_tokens.add(max(job.prompt.length, 1))
 
     def redeem(self, job: Job) -> None:
-        if job in self._owed:
-            self._owed.remove(job)
-            self._owed_tokens -= job.prompt.length
+        if (arm := self._owed.pop(job, None)) is not None:
+            self._owed_requests[arm] -= 1
+            self._owed_tokens[arm] -= job.prompt.length
+            if not self._owed_requests[arm]:
+                del self._owed_requests[arm], self._owed_tokens[arm]
 
     def forget(self, job: Job) -> None:
         self._on_trial.discard(job)
@@ -59,65 +69,113 @@ class PairQueue:
 
     def waiting_s(self, apart_from: Job) -> list[float]:
         """The prefills that wait here, unless it is for room on the decode ranks."""
-        return (
-            [work_s for job, work_s in self._deferred.items() if job is not apart_from] if self._lacks_prefill else []
-        )
+        return [work_s for job, work_s in self._deferred.items() if job is not apart_from and self._lacks_prefill]
 
-    def decode_room(self, ranks: BoolArray, policy: PolicySpec, now_s: float) -> float:
-        """How many more requests these ranks can take, beyond those that are being prefilled for them."""
-        fleet, forecast, room = self._fleet, self._forecast, inf
-        load = (fleet.own + fleet.foreign)[ranks]
-        if (cap := (policy.decode or policy).max_active) is not None:
-            room = max(float(np.maximum(cap - load[:, REQUESTS], 0).sum()) - len(self._owed), 0)
-        if policy.max_backlog is None:
-            return room
-        is_idle = not (self._owed or fleet.own[ranks, REQUESTS].any())  # others' load must not shut this router out
-        if forecast.slots.has_limits:
-            free, _ = forecast.slots.room(ranks, forecast.latency.prefilling_requests, now_s)
-            spare = free and free + int(_ENDS_MEANWHILE * load[:, REQUESTS].sum()) - len(self._owed)
-            room = min(room, max(spare, is_idle))
-        capacity, usage = forecast.latency.capacity_tokens[ranks], fleet.kv_usage[ranks]
-        if capacity.max() == inf:
-            return min(room, is_idle) if (usage >= _FULL_USAGE).all() else room
-        free = float(np.maximum(capacity * (_FULL_USAGE - usage) - load[:, QUEUED], 0).sum())
-        spare = free and free + _ENDS_MEANWHILE * float(capacity.dot(usage)) - self._owed_tokens
-        return min(room, max(-(-spare // self._usual_tokens.value), is_idle))
+    def rooms(self, split: Split, arm: str, now_s: float) -> tuple[float, float]:
+        """For how many more prefill legs, and for how many more requests on the ranks that make the replies."""
+        fleet, policy = self._fleet, self._fleet.arms[arm].policy
+        prefills, decodes = self._sides(split, arm)
+        places = free_places(fleet, split, policy)
+        arms = [
+            one for one in self._owed_requests if one not in fleet.arms or (self._sides(split, one)[1] & decodes).any()
+        ]
+        requests, tokens = (sum(owed[one] for one in arms) for owed in (self._owed_requests, self._owed_tokens))
+        to_prefill = float(places[prefills].sum()) if prefills.any() else inf
+        to_decode = max(float(places[decodes].sum()) - requests, 0)
+        self.due_s = inf
+        if policy.max_backlog is None or not decodes.any():
+            return to_prefill, to_decode
+        to_decode = min(to_decode, self._decode_room(decodes, requests, tokens, now_s))
+        if not self._forecast.has_seen_backlogs:
+            return to_prefill, to_decode
+        if prefills.any():
+            return min(to_prefill, self._prefill_room(prefills, now_s)), to_decode
+        room, wait_s = self._forecast.room(decodes, policy.max_backlog, now_s)
+        self.due_s = now_s + max(wait_s, _LEAST_WAIT_S) if room == 0 else inf
+        return inf, to_decode if room is None else min(to_decode, room)
 
-    def prefill_room(self, ranks: BoolArray, policy: PolicySpec, now_s: float) -> tuple[float, float]:
-        """How many of these ranks need more for their next steps. With 0: how soon one may."""
-        if policy.max_backlog is None or not self._forecast.has_seen_backlogs:
-            return inf, inf
-        fleet, latency = self._fleet, self._forecast.latency
-        ahead = latency.lines((fleet.own + fleet.foreign)[:, QUEUED], now_s)[:, ranks]
-        excess = ahead[LEFT] - _STEPS_AHEAD * STEP_TOKENS
-        wait_s = float((excess * np.maximum(ahead[PACE_S], latency.constants[TOKEN_S])).min())
-        return int(np.count_nonzero(excess <= 0)), max(wait_s, _LEAST_WAIT_S)
+    def in_turn(self, split: Split, arm: str, unqueued: list[Job], queued: Iterator[Job], now_s: float) -> list[Job]:
+        """Those that find room. Where only a prefill rank lacks it, a new job is let out on trial.
 
-    def in_turn(self, queued: Iterator[Job], to_prefill: float, to_decode: float) -> list[Job]:
-        """The shortest jobs, as many as both sides have room for. Before them come new ones, on trial.
-
-        One on trial may go only if it needs no prefill rank. `defers` takes the others back.
+        It then goes if it needs no prefill rank, and else `defers` takes it back.
         """
-        room, self._lacks_prefill = min(to_prefill, to_decode), to_prefill < to_decode
-        window = list(islice(queued, _WINDOW if to_decode else 0))
-        self._on_trial.difference_update(window)
-        if len(window) <= room:
-            return window
-        new, known = (
-            [job for job in window if job not in self._deferred],
-            [job for job in window if job in self._deferred],
-        )
-        self._on_trial.update(new)
-        first = known[0].priority if known else 0
-        known.sort(key=lambda job: job.arrived_s + _PASSED_FOR * self._deferred[job] if job.priority == first else inf)
-        return new + known[: int(room)]
+        fleet, policy = self._fleet, self._fleet.arms[arm].policy
+        to_prefill, to_decode = self.rooms(split, arm, now_s)
+        self._lacks_prefill = to_prefill < to_decode
+        places, is_pairing = free_places(fleet, split, policy), self._sides(split, arm)[0].any()
+        window = list(islice(queued, _WINDOW))
+        self._on_trial.difference_update(chain(unqueued, window))
+        chosen = []
+        for job in chain(unqueued, window if policy.max_backlog is None else self._shortest_first(window)):
+            needs_decode = job.generates and (job.may_pair or job.front is None)
+            if (needs_decode and to_decode < 1) or not self._finds_place(split, job, places):
+                continue
+            if job.may_pair and is_pairing and job.front is None:
+                if to_prefill < 1 and job in self._deferred:
+                    continue
+                if to_prefill < 1:
+                    self._on_trial.add(job)
+                to_prefill -= 1
+            to_decode -= needs_decode
+            chosen.append(job)
+        return chosen
 
     def defers(self, job: Job, request: Request) -> bool:
         """For a job that needs a prefill rank: whether it waits on."""
         if job not in self._on_trial:
             return False
         self._on_trial.remove(job)
-        self._deferred[job] = float(
-            request.work_s.min(where=True if request.allowed is None else request.allowed, initial=inf)
-        )
+        ranks = True if request.allowed is None else request.allowed
+        self._deferred[job] = float(request.work_s.min(where=ranks, initial=inf))
         return True
+
+    def _sides(self, split: Split, arm: str) -> tuple[BoolArray, BoolArray]:
+        """An arm that lacks a role uses the pool's. Where requests cannot be paired, there is no prefill side."""
+        up, own = self._fleet.available, ranks_of(self._fleet, arm)
+        prefills, decodes = (side & (own if (own & side).any() else up) for side in (split.prefills, split.decodes))
+        if prefills.any() and decodes.any() and (own & ~split.both).any():
+            return prefills, decodes
+        return np.zeros_like(own), own
+
+    def _decode_room(self, ranks: BoolArray, owed_requests: int, owed_tokens: int, now_s: float) -> float:
+        """By the learned limits and by KV memory."""
+        fleet, forecast, room = self._fleet, self._forecast, inf
+        load = (fleet.own + fleet.foreign)[ranks]
+        if forecast.slots.has_limits:
+            free, _ = forecast.slots.room(ranks, forecast.latency.prefilling_requests, now_s)
+            room = free and free + int(_ENDS_MEANWHILE * load[:, REQUESTS].sum()) - owed_requests
+        capacity, usage = forecast.latency.capacity_tokens[ranks], fleet.kv_usage[ranks]
+        if capacity.max() < inf:
+            free = float(np.maximum(capacity * (_FULL_USAGE - usage) - load[:, QUEUED], 0).sum())
+            spare = free and free + _ENDS_MEANWHILE * float(capacity.dot(usage)) - owed_tokens
+            room = min(room, -(-spare // self._usual_tokens.value))
+        elif (usage >= _FULL_USAGE).all():
+            room = 0
+        is_idle = not (owed_requests or fleet.own[ranks, REQUESTS].any())  # others' load must not shut this router out
+        return max(room, is_idle)
+
+    def _prefill_room(self, ranks: BoolArray, now_s: float) -> int:
+        """How many of these ranks need more for their next steps."""
+        fleet, latency = self._fleet, self._forecast.latency
+        ahead = latency.lines((fleet.own + fleet.foreign)[:, QUEUED], now_s)[:, ranks]
+        excess = ahead[LEFT] - _STEPS_AHEAD * STEP_TOKENS
+        if not (room := int(np.count_nonzero(excess <= 0))):
+            wait_s = float((excess * np.maximum(ahead[PACE_S], latency.constants[TOKEN_S])).min())
+            self.due_s = now_s + max(wait_s, _LEAST_WAIT_S)
+        return room
+
+    def _shortest_first(self, jobs: list[Job]) -> Iterable[Job]:
+        """Each tenant keeps the places that its share and priority have given it."""
+        lines: defaultdict[tuple[int, Hashable], list[Job]] = defaultdict(list)
+        for job in sorted(jobs, key=lambda job: job.arrived_s + _PASSED_FOR * self._deferred.get(job, 0.0))[::-1]:
+            lines[job.priority, job.tenant].append(job)
+        return (lines[job.priority, job.tenant].pop() for job in jobs)
+
+    def _finds_place(self, split: Split, job: Job, places: FloatArray) -> bool:
+        """One whose own ranks are full would take the turn of another that could go."""
+        if job.leg is Leg.DECODE or (job.may_pair and not job.strict and job.ranks is None):
+            return True
+        if job.strict and job.pin is not None:
+            return bool(places[job.pin.index])
+        way = open_way(self._fleet, split, job)
+        return way is not None and bool(places[way.ranks].any())

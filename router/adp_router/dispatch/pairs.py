@@ -2,18 +2,22 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from math import inf
 from typing import NamedTuple
 
 import numpy as np
 
-from adp_policies import BoolArray, Ranks, Request
+from adp_policies import BoolArray, FloatArray, Ranks, Request
 from adp_policies.kernels import DUTY_AT
 from adp_policies.legs import Leg
+from adp_policies.spec import PolicySpec
 from adp_policies.splits import price_ways
+from adp_policies.verdicts import Verdict
 from adp_router.dispatch.eligibility import arm_of, preferred, usable
 from adp_router.dispatch.jobs import Job, Unpaired
 from adp_router.fleet import preferences
 from adp_router.fleet.fleet import Fleet
+from adp_router.fleet.ranks import REQUESTS
 from adp_router.fleet.roles import Split
 
 
@@ -35,42 +39,46 @@ def open_way(fleet: Fleet, split: Split, job: Job) -> Way | None:
     return None
 
 
-def choose_leg(
-    fleet: Fleet, split: Split, job: Job, request: Request, ranks: Ranks, waiting_s: Collection[float], now_s: float
-) -> None:
-    """Sets the leg of both `job` and `request`, and the ranks that the policy may choose from."""
+def free_places(fleet: Fleet, split: Split, policy: PolicySpec) -> FloatArray:
+    """On each rank, under the `max_active` of its role."""
+    caps = np.where(split.prefills, policy.max_active or inf, policy.decode_max_active or inf)
+    places: FloatArray = np.maximum(caps - fleet.own[:, REQUESTS] - fleet.foreign[:, REQUESTS], 0)
+    return places
+
+
+def choose_leg(fleet: Fleet, split: Split, job: Job, request: Request) -> BoolArray | None:
+    """Sets the leg of `job` and `request`, and the ranks that the policy may choose from.
+
+    Gives the ranks that could serve the job alone instead, if it may skip its prefill leg.
+    """
     way = open_way(fleet, split, job) or Way(job.leg, np.zeros_like(split.both), job.unpaired)
-    policy = arm_of(fleet, job).policy
-    cap = (policy.decode or policy).max_active
-    is_open = True if cap is None else ranks.active_requests < cap
-    if way.leg is Leg.PREFILL and job.may_pair and job.pin is None and split.config.conditional:
-        sides = way.ranks, split.wholes & is_open & usable(fleet, job)
-        prefills, wholes = (preferred(fleet, job, side) for side in sides)
-        if (
-            wholes.any()
-            and (rank := cheaper_alone(job, request, ranks, prefills, wholes, waiting_s, now_s)) is not None
-        ):
-            way = Way(Leg.WHOLE, np.equal(np.arange(len(wholes)), rank), "cheaper")
-    if way.leg is not Leg.PREFILL and (way.ranks & is_open).any():
-        way = way._replace(ranks=way.ranks & is_open)
-    job.leg, job.unpaired = way.leg, way.unpaired
-    request.leg, request.allowed = way.leg, preferred(fleet, job, way.ranks)
+    is_open, ranks = free_places(fleet, split, arm_of(fleet, job).policy) > 0, way.ranks
+    never_waits = job.follows_prefill or way.leg is Leg.DECODE
+    if way.leg is not Leg.PREFILL and ((ranks & is_open).any() or not never_waits):
+        ranks = ranks & is_open
+    job.leg, job.unpaired, job.prices = way.leg, way.unpaired, None
+    request.leg, request.allowed = way.leg, preferred(fleet, job, ranks)
+    request.side = split.prefills if (way.ranks & split.prefills).any() else ~split.prefills
+    if way.leg is not Leg.PREFILL or not job.may_pair or job.pin is not None or not split.config.conditional:
+        return None
+    wholes = split.wholes & is_open & usable(fleet, job)
+    return preferred(fleet, job, wholes) if wholes.any() else None
 
 
-def cheaper_alone(
-    job: Job,
-    request: Request,
-    ranks: Ranks,
-    prefills: BoolArray,
-    wholes: BoolArray,
-    waiting_s: Collection[float],
-    now_s: float,
-) -> int | None:
-    """The one of `wholes` that would serve the job for least, if that is less than a pair would cost."""
-    paired_s, alone_s = price_ways(request, ranks, prefills, wholes, waiting_s, now_s)
+def skip_prefill(
+    job: Job, request: Request, ranks: Ranks, wholes: BoolArray, waiting_s: Collection[float], now_s: float
+) -> Verdict | None:
+    """Sends the job to the one of `wholes` that would serve it for least, if that is less than a pair would cost."""
+    assert request.allowed is not None
+    paired_s, alone_s = price_ways(request, ranks, request.allowed, wholes, waiting_s, now_s)
     rank = int(np.where(alone_s == alone_s.min(), ranks.latency.table[DUTY_AT], np.inf).argmin())  # ties take turns
     job.prices = paired_s, alone_s.item(rank)
-    return rank if alone_s[rank] < paired_s else None
+    if alone_s[rank] >= paired_s:
+        return None
+    job.leg, job.unpaired, request.leg, request.allowed = Leg.WHOLE, "cheaper", Leg.WHOLE, wholes
+    return Verdict(
+        request, ranks, [], 0, rank, "cost", costs=[("whole", np.where(wholes, alone_s, 0.0))], total=alone_s
+    )
 
 
 def decode_leg(prefill: Job, *, streams: bool, transfers: bool = True) -> Job:

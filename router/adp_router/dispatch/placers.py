@@ -41,9 +41,9 @@ class Placer:
 
     @property
     def decode(self) -> "Placer":
-        """Chooses among decode ranks. It leaves no job waiting, as room is taken before the prefill."""
+        """Chooses among decode ranks. Their `max_active` is applied before it is asked."""
         if self._decode is None or not self._has_own_decode:
-            spec = (self.spec.decode or self.spec).model_copy(update={"max_active": None})
+            spec = self.spec.for_decode().model_copy(update={"max_active": None})
             self._decode, self._has_own_decode = Placer(self._pool, spec, self._decode), True
         return self._decode
 

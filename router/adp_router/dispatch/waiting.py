@@ -3,6 +3,7 @@
 import heapq
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
+from itertools import takewhile
 
 from adp_router.dispatch.jobs import Job
 
@@ -66,6 +67,12 @@ class Waiting:
             if others := self._priorities.pop(job.priority) - 1:
                 self._priorities[job.priority] = others
             self._forget_idle_lines()
+
+    def put_first(self, job: Job) -> None:
+        """Before a job is served ahead of its tenant's earlier ones: it takes the first place, and each the next."""
+        earlier = list(takewhile(lambda other: other is not job, self._lines[job.priority, job.tenant]))
+        starts = [self._starts[other] for other in (*earlier, job)]
+        self._starts.update(zip((job, *earlier), starts, strict=True))
 
     def in_turn(self, now_s: float) -> Iterator[Job]:
         """Lazily, in the order in which they should be served."""
