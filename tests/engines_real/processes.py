@@ -10,6 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.request import Request, urlopen
 
+from prometheus_client.parser import text_string_to_metric_families
+
 from tests.support.paths import ROOT
 
 ENGINES = Path(os.environ.get("ADP_ENGINES", Path.home() / ".cache" / "adp-engines"))
@@ -23,6 +25,13 @@ PATIENCE_S = 600
 def fetch(url, method="GET"):
     with urlopen(Request(url, method=method), timeout=PATIENCE_S) as reply:
         return reply.read()
+
+
+def total(url, name, **labels):
+    """The sum of a server's samples of a metric that have these labels."""
+    families = text_string_to_metric_families(fetch(f"{url}/metrics").decode())
+    samples = [sample for family in families for sample in family.samples if sample.name == name]
+    return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
 
 def wait_for(condition):
@@ -57,7 +66,10 @@ class Process:
         self._process.terminate()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(20)
-        with suppress(ProcessLookupError):  # an engine's workers can outlive it
+        self.kill()  # an engine's workers can outlive it
+
+    def kill(self):
+        with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
 

@@ -14,7 +14,6 @@ CONTEXT_TOKENS = 2048
 TEMPLATE = Path(__file__).with_name("agents.jinja")
 SHIMS = Path(__file__).with_name("shims")
 
-_EVENTS = {"publisher": "zmq", "endpoint": f"tcp://*:{PORT + 10}", "replay_endpoint": f"tcp://*:{REPLAY_PORT}"}
 _TIER = {
     "kv_connector": "OffloadingConnector",
     "kv_role": "kv_both",
@@ -24,7 +23,7 @@ _TIER = {
         "cpu_bytes_to_use": 2**23,
     },
 }
-_BOTH = f"--served-model-name {MODEL} --host 127.0.0.1 --port {PORT} --dtype bfloat16"
+_BOTH = f"--served-model-name {MODEL} --host 127.0.0.1"
 _VLLM = f"""{_BOTH} --data-parallel-size 2 --api-server-count 1 --enforce-eager --max-model-len {CONTEXT_TOKENS}
     --max-num-seqs 16 --block-size 32 --kv-cache-memory-bytes {2**27} --gpu-memory-utilization 0.1
     --enable-auto-tool-choice --tool-call-parser hermes --enable-prefix-caching --enable-prompt-tokens-details"""
@@ -40,12 +39,13 @@ class Setup(NamedTuple):
     flags: list[str]
     is_lockstep: bool
     has_development_routes: bool = False
+    dtype: str = "bfloat16"
 
     @property
     def unpinned_routes(self):
         return ["/v1/responses"] if self.engine == "vllm" else []
 
-    def process(self, folder):
+    def process(self, folder, port=PORT, **variables):
         model, venv = os.fspath(ENGINES / "models" / f"tiny-{self.model}"), ENGINES / self.engine / "bin"
         environment = _ONE_THREAD_OFFLINE | {"PYTHONPATH": os.fspath(SHIMS / self.engine)}
         if self.engine == "vllm":
@@ -66,8 +66,10 @@ class Setup(NamedTuple):
                 "SGLANG_HOST_IP": "127.0.0.1",
                 "SGLANG_CPU_OMP_THREADS_BIND": "0|1",
             }
-        command += ["--chat-template", TEMPLATE, "--kv-events-config", json.dumps(events | _EVENTS), *self.flags]
-        return Process(command, PORT, folder / "engine.log", **environment)
+        events |= {"publisher": "zmq", "endpoint": f"tcp://*:{port + 10}", "replay_endpoint": f"tcp://*:{port + 20}"}
+        command += ["--port", str(port), "--dtype", self.dtype, "--chat-template", TEMPLATE]
+        command += ["--kv-events-config", json.dumps(events), *self.flags]
+        return Process(command, port, folder / f"engine-{port}.log", **environment | variables)
 
 
 def _blocks(count):

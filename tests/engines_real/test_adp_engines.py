@@ -6,11 +6,10 @@ from itertools import pairwise
 from random import Random
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from adp_router.sim.simulator.inputs import load_fleet
 from tests.engines_real.agents import ClaudeCode, Codex
-from tests.engines_real.processes import Router, fetch, run, wait_for
+from tests.engines_real.processes import Router, fetch, run, total, wait_for
 from tests.engines_real.setups import MODEL, SETUPS
 from tests.engines_real.traffic import SYSTEM, Chat, asked, connect, exact, summary, words
 
@@ -41,11 +40,6 @@ def router(written, tmp_path):
         router.wait_for_ranks("connected")
         wait_for(lambda: not any(rank["partial"] for rank in router.ranks()))
         yield router
-
-
-def total(router, name):
-    families = text_string_to_metric_families(fetch(f"{router.admin_url}/metrics").decode())
-    return sum(sample.value for family in families for sample in family.samples if sample.name == name)
 
 
 def test_doctor_passes_and_says_where_the_pin_is_ignored(setup, written, tmp_path, report):
@@ -119,7 +113,7 @@ def test_predictions_are_exact_with_salts_and_eviction(setup, router, report):
     assert forgotten
     assert bool(from_tier) == ("--kv-transfer-config" in setup.flags)
     assert len({result.rank for result in results}) == 2
-    assert total(router, "adp_fallbacks_total") == total(router, "adp_audit_route_drift") == 0
+    assert total(router.admin_url, "adp_fallbacks_total") == total(router.admin_url, "adp_audit_route_drift") == 0
 
 
 @pytest.mark.parametrize("agent", [ClaudeCode, Codex])
@@ -132,9 +126,9 @@ def test_an_agents_follow_ups_reach_the_rank_that_holds_them(setup, router, agen
     turns = [turn for conversation in conversations for turn in conversation]
     steps = [step for conversation in conversations for step in pairwise(conversation)]
     warm = sum(turn.rank == last.rank and turn.cached > 0.7 * last.prompt_tokens for last, turn in steps)
-    audited = total(router, "adp_predictions_total")
+    audited = total(router.admin_url, "adp_predictions_total")
     report(f"{warm} of {len(steps)} follow-ups warm; {exact(turns)} of {len(turns)} exact, {audited:.0f} audited")
-    assert total(router, "adp_fallbacks_total") == total(router, "adp_audit_route_drift") == 0
+    assert total(router.admin_url, "adp_fallbacks_total") == total(router.admin_url, "adp_audit_route_drift") == 0
     if agent.route in setup.unpinned_routes:
         assert all(turn.matched <= turn.cached for turn in turns)
     else:

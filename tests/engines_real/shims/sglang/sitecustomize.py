@@ -5,7 +5,6 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
 GPU_PACKAGES = ("sgl_kernel", "torchvision")
-BACKEND = "sglang.srt.layers.attention.torch_native_backend"
 
 
 def placeholder(owner, name):
@@ -44,22 +43,36 @@ class GpuPackages:
         """There is nothing in it."""
 
 
-class PaddingBackend:
+def tell_padding(module):
     """DP attention pads an idle rank's batch, and asks the backend how long the padding's sequences are."""
+    module.TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda backend: 1
 
+
+def send_plain_indices(module):
+    """A prefill would put its pages' numbers in pinned memory. It now passes them as it does to other backends."""
+    module.MooncakeKVSender.supports_host_tensor_indices = False
+
+
+AMENDMENTS = {
+    "sglang.srt.layers.attention.torch_native_backend": tell_padding,
+    "sglang.srt.disaggregation.mooncake.conn": send_plain_indices,
+}
+
+
+class Amended:
     @staticmethod
     def find_spec(name, path=None, target=None):
-        if name != BACKEND:
+        if name not in AMENDMENTS:
             return None
         spec = PathFinder.find_spec(name, path)
         execute = spec.loader.exec_module
 
-        def execute_and_complete(module):
+        def execute_and_amend(module):
             execute(module)
-            module.TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda backend: 1
+            AMENDMENTS[name](module)
 
-        spec.loader.exec_module = execute_and_complete
+        spec.loader.exec_module = execute_and_amend
         return spec
 
 
-sys.meta_path[:] = [PaddingBackend, *sys.meta_path, GpuPackages]
+sys.meta_path[:] = [Amended, *sys.meta_path, GpuPackages]

@@ -1,4 +1,4 @@
-"""What vLLM's CPU build lacks for a model with experts. Its scheduler, cache and coordinator are untouched."""
+"""What vLLM's CPU build lacks for experts and for Mooncake. Its scheduler, cache and coordinator are untouched."""
 
 import torch
 from torch import distributed
@@ -28,3 +28,4 @@ def register():
 
     CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = gather_uneven, sum_and_scatter_uneven
     envs.VLLM_WORKER_MULTIPROC_METHOD = "fork"  # it starts sooner, and with one thread is safe
+    torch.accelerator.current_device_index = lambda: 0  # MooncakeConnector asks, and a CPU has none
