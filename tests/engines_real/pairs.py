@@ -49,7 +49,7 @@ class Pair(NamedTuple):
         with ExitStack() as stack:
             with ThreadPoolExecutor() as threads:
                 list(threads.map(stack.enter_context, processes))
-            yield Servers(self, *processes)
+            yield Servers(self, *processes, answers={})
 
     def _side(self, folder, role):
         if self.engine == "vllm":
@@ -73,6 +73,8 @@ class Servers(NamedTuple):
     decode: Process
     alone: Process
     """An ordinary server of the same model, whose text is the right one."""
+    answers: dict
+    """What it has said so far."""
 
     def endpoint(self, role):
         is_met_by_name = role == "prefill" and self.pair.protocol != "nixl"
