@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -12,6 +13,7 @@ from tests.engines_real.setups import SHIMS, Setup
 
 PORTS = {"prefill": 18700, "decode": 18800}
 BOOTSTRAP_PORT = 18770
+LEASE_S = 30  # as NIXL has it; Mooncake would keep unclaimed blocks for minutes
 
 _KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 _CONNECTORS = {
@@ -20,7 +22,8 @@ _CONNECTORS = {
 }
 # By default a decode rank keeps retracted requests in memory that it registers with CUDA.
 _SGLANG = f"""--disaggregation-transfer-backend mooncake --disaggregation-bootstrap-port {BOOTSTRAP_PORT}
-    --disaggregation-decode-retraction-backup cpu_tensor --page-size 16 --max-total-tokens 32768 --enable-metrics"""
+    --disaggregation-decode-retraction-backup cpu_tensor --page-size 16 --max-total-tokens 32768 --enable-metrics
+    --enable-request-time-stats-logging"""
 _STORE = {"VLLM_ENABLE_RESPONSES_API_STORE": "1"}
 _TRANSPORTS = {
     "LD_LIBRARY_PATH": os.fspath(ENGINES / "verbs" / "lib"),
@@ -30,6 +33,7 @@ _TRANSPORTS = {
     "MOONCAKE_PROTOCOL": "tcp",
     "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1",
     "VLLM_MOONCAKE_BOOTSTRAP_PORT": str(BOOTSTRAP_PORT),
+    "VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT": str(LEASE_S),
 }
 
 
@@ -93,13 +97,19 @@ class Servers(NamedTuple):
                     for stage in ("bootstrap", "transfer")
                 ),
             )
+        unclaimed = self.prefill.log.read_text().count("without being sent")
         return Counter(
             transfers=total(decode, "vllm:nixl_xfer_time_seconds_count"),
             failures=total(decode, "vllm:nixl_num_failed_transfers_total"),
-            expired=total(prefill, "vllm:nixl_num_kv_expired_reqs_total"),
+            expired=total(prefill, "vllm:nixl_num_kv_expired_reqs_total") + unclaimed,
             fetched_tokens=total(decode, "vllm:prompt_tokens_by_source_total", source="external_kv_transfer"),
             recomputed_tokens=total(decode, "vllm:prompt_tokens_by_source_total", source="local_compute"),
         )
+
+    def rooms(self):
+        """Each room that SGLang's prefill server has logged, with the rank that served it."""
+        lines = re.findall(r"DP(\d+)\] ReqTimeStats\(rid=\w+, bootstrap_room=(\d+)", self.prefill.log.read_text())
+        return [(int(room), int(rank)) for rank, room in lines]
 
     def holds_blocks(self):
         """Whether a prefill rank still keeps any for a decode rank."""

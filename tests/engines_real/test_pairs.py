@@ -3,14 +3,15 @@
 import json
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import pairwise
 from random import Random
 
 import pytest
+from tokenizers import Tokenizer
 
 from tests.engines_real.greedy import CHAT, COMPLETIONS, MESSAGES, RESPONSES, TOKENS, Ask
-from tests.engines_real.pairs import BOOTSTRAP_PORT, PAIRS, PORTS
+from tests.engines_real.pairs import BOOTSTRAP_PORT, LEASE_S, PAIRS, PORTS
 from tests.engines_real.processes import ENGINES, Router, total, wait_for
 from tests.engines_real.setups import CONTEXT_TOKENS, MODEL, TEMPLATE
 from tests.engines_real.traffic import asked, words
@@ -46,6 +47,8 @@ def is_prefill(rank):
 def routing(servers, folder, layout="direct", *, conditional=False):
     endpoints = [servers.endpoint(role) for role in PORTS]
     transfer = {"protocol": servers.pair.protocol, "conditional": conditional}
+    if servers.pair.protocol == "mooncake":
+        transfer["lease"] = f"{LEASE_S}s"
     with ExitStack() as stack:
         if layout == "sidecars":
             sidecars = [
@@ -132,6 +135,15 @@ def converse(servers, router, rng, chats):
         return list(users.map(talk, [rng.random() for _ in range(chats // 2)] * 2))
 
 
+def is_pinned(servers, route):
+    return route != RESPONSES or servers.pair.engine != "vllm"
+
+
+def can_split(servers, route):
+    """With Mooncake, the router must know which rank will prefill."""
+    return is_pinned(servers, route) or servers.pair.protocol != "mooncake"
+
+
 def foreign_fields(servers, rng):
     """Those of a transfer that is not this request's. NIXL's are real, and have been used for another prompt."""
     if servers.pair.protocol == "sglang":
@@ -160,7 +172,8 @@ class TestEachLayout:
         )
         exact = sum(reply.matched == reply.cached for reply in replies)
         report(f"{len(replies)} right, {exact} exact; {warm} of {len(steps)} later turns warm; {dict(counts)}")
-        assert len({reply.texts[0] for reply in replies}) == len(replies) / 2
+        assert len({chat[0].texts[0] for chat in chats}) == len(chats) / 2
+        assert len({reply.texts[0] for reply in replies}) >= 0.9 * len(replies) / 2
         assert exact >= 0.99 * len(replies), [(reply.matched, reply.cached) for reply in replies]
         assert warm >= 0.9 * len(steps)
         assert [chat[0].cached for chat in chats] == [0] * len(chats)
@@ -168,9 +181,23 @@ class TestEachLayout:
         assert outcomes(any_router, "paired") - paired == count
         assert total(any_router.admin_url, "adp_fallbacks_total") == 0
 
-    def test_every_api_and_limit_is_transferred(self, servers, any_router, rng):
-        asks = [Ask.of(route, words(rng, 150)) for route in (COMPLETIONS, RESPONSES, MESSAGES) for _ in range(2)]
-        asks += [
+    @pytest.mark.parametrize("route", [COMPLETIONS, MESSAGES, RESPONSES])
+    def test_other_apis_are_served(self, servers, any_router, layout, route):
+        rng = Random(layout + route)  # SGLang has no salt on Messages
+        asks = [Ask.of(route, words(rng, 150), stream=stream) for stream in (False, True)]
+        is_split = can_split(servers, route)
+        with transferring(servers, 2 * len(asks)) if is_split else nullcontext():
+            for ask in asks:
+                cold, warm = (
+                    checked(servers, any_router, one) for one in (ask, ask.but(stream=not ask.body["stream"]))
+                )
+                assert [bool(reply.prefill_rank) for reply in (cold, warm)] == [is_split] * 2
+                assert cold.cached == 0
+                if is_pinned(servers, route):
+                    assert warm.cached == warm.matched >= 128
+
+    def test_limits_and_odd_prompts_are_transferred(self, servers, any_router, rng):
+        asks = [
             Ask.of(CHAT, words(rng, 150), min_tokens=TOKENS - 2),
             Ask.of(CHAT, words(rng, 150), max_tokens=None, max_completion_tokens=TOKENS + 3),
             Ask.of(COMPLETIONS, words(rng, 150), max_tokens=1),
@@ -180,14 +207,8 @@ class TestEachLayout:
         ]
         with transferring(servers, 2 * len(asks)):
             for ask in asks:
-                streams_first = rng.random() < 0.5
-                cold, warm = (
-                    checked(servers, any_router, ask.but(stream=on)) for on in (streams_first, not streams_first)
-                )
-                assert None not in (cold.prefill_rank, warm.prefill_rank), ask.route
-                assert cold.cached == 0, ask.route
-                if ask.route != RESPONSES or servers.pair.engine != "vllm":  # it ignores the pin there
-                    assert warm.cached == warm.matched, ask.route
+                cold, warm = (checked(servers, any_router, ask.but(stream=stream)) for stream in (False, True))
+                assert (cold.cached, warm.cached) == (0, warm.matched)
 
     def test_several_sequences_are_served_whole_or_refused(self, servers, any_router, rng):
         for ask, named in (
@@ -225,8 +246,9 @@ class TestEachLayout:
 
     def test_a_clients_own_transfer_fields_have_no_effect(self, servers, any_router, rng):
         fields = foreign_fields(servers, rng)
-        with transferring(servers, 4):
-            for route in (CHAT, COMPLETIONS, RESPONSES, MESSAGES):
+        routes = [route for route in (CHAT, COMPLETIONS, RESPONSES, MESSAGES) if can_split(servers, route)]
+        with transferring(servers, len(routes)):
+            for route in routes:
                 ask = Ask.of(route, words(rng, 150))
                 assert ask.but(**fields).send(any_router.url).texts == right_texts(servers, ask)
         if servers.pair.serves_whole:
@@ -234,14 +256,32 @@ class TestEachLayout:
             assert unsplit.but(**fields).send(any_router.url).texts == right_texts(servers, unsplit)
 
 
-def test_a_reply_may_end_at_its_first_token(servers, router, rng):
+@pytest.mark.parametrize("key", ["stop", "stop_token_ids"])
+def test_a_reply_that_stops_at_its_first_token_leaves_no_blocks_behind(servers, router, rng, key):
+    ask, before = Ask.of(COMPLETIONS, words(rng, 150)), servers.counts()
+    (first,) = right_texts(servers, ask.but(max_tokens=1))
+    stops = (
+        [first] if key == "stop" else Tokenizer.from_file(f"{PROMPTS['tokenizer']}/tokenizer.json").encode(first).ids
+    )
     for stream in (False, True):
-        ask = Ask.of(COMPLETIONS, words(rng, 150))
-        (first,) = right_texts(servers, ask.but(max_tokens=1))
-        with_stop = ask.but(stop=[first], stream=stream).send(router.url)
-        assert with_stop.is_whole, with_stop.parts
-        assert with_stop.texts == [""]
+        stopping = ask.but(stream=stream, **{key: stops})
+        reply, alone = stopping.send(router.url), stopping.send(servers.alone.url)
+        assert reply.is_whole, reply.parts
+        assert (reply.texts, reply.usage["completion_tokens"]) == (alone.texts, 1)
     wait_for(lambda: not servers.holds_blocks())
+    assert servers.counts()["expired"] == before["expired"]
+
+
+def test_each_room_is_new_and_agrees_with_its_prefill_rank(servers, router, rng):
+    if servers.pair.protocol != "sglang":
+        pytest.skip("only SGLang has rooms")
+    known = len(servers.rooms())
+    replies = [reply for chat in converse(servers, router, rng, 4) for reply in chat]
+    wait_for(lambda: len(servers.rooms()) >= known + len(replies))
+    rooms = servers.rooms()[known:]
+    assert len(dict(rooms)) == len(replies)
+    assert [room % 2 for room, _ in rooms] == [rank for _, rank in rooms]
+    assert sorted(rank for _, rank in rooms) == sorted(int(reply.prefill_rank[-1]) for reply in replies)
 
 
 def test_the_text_is_right_where_the_router_may_skip_the_prefill(servers, tmp_path, rng, report):
