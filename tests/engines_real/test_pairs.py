@@ -8,16 +8,16 @@ from itertools import pairwise
 from random import Random
 
 import pytest
-from tokenizers import Tokenizer
 
 from tests.engines_real.greedy import CHAT, COMPLETIONS, MESSAGES, RESPONSES, TOKENS, Ask
 from tests.engines_real.pairs import BOOTSTRAP_PORT, LEASE_S, PAIRS, PORTS
-from tests.engines_real.processes import ENGINES, Router, total, wait_for
+from tests.engines_real.processes import ENGINES, Router, run, total, wait_for
 from tests.engines_real.setups import CONTEXT_TOKENS, MODEL, TEMPLATE
 from tests.engines_real.traffic import asked, words
 
 PROMPTS = {"tokenizer": str(ENGINES / "models" / "tiny-dense"), "chat_template": str(TEMPLATE)}
 LAYOUTS = ("direct", "workers", "sidecars")
+EOS = "2"
 USERS = 4
 TURNS = 4
 
@@ -35,7 +35,7 @@ def rng(request):
 
 
 def wait_for_caches(router):
-    wait_for(lambda: all(rank["healthy"] for rank in router.ranks()))
+    router.wait_for_ranks()
     wait_for(lambda: all(rank["connected"] and not rank["partial"] for rank in router.ranks() if is_prefill(rank)))
 
 
@@ -256,15 +256,12 @@ class TestEachLayout:
             assert unsplit.but(**fields).send(any_router.url).texts == right_texts(servers, unsplit)
 
 
-@pytest.mark.parametrize("key", ["stop", "stop_token_ids"])
-def test_a_reply_that_stops_at_its_first_token_leaves_no_blocks_behind(servers, router, rng, key):
+@pytest.mark.parametrize("cause", ["stop", "eos"])
+def test_a_reply_that_ends_at_its_first_token_leaves_no_blocks_behind(servers, router, rng, cause):
     ask, before = Ask.of(COMPLETIONS, words(rng, 150)), servers.counts()
-    (first,) = right_texts(servers, ask.but(max_tokens=1))
-    stops = (
-        [first] if key == "stop" else Tokenizer.from_file(f"{PROMPTS['tokenizer']}/tokenizer.json").encode(first).ids
-    )
+    fields = {"stop": right_texts(servers, ask.but(max_tokens=1))} if cause == "stop" else {"logit_bias": {EOS: 100}}
     for stream in (False, True):
-        stopping = ask.but(stream=stream, **{key: stops})
+        stopping = ask.but(stream=stream, **fields)
         reply, alone = stopping.send(router.url), stopping.send(servers.alone.url)
         assert reply.is_whole, reply.parts
         assert (reply.texts, reply.usage["completion_tokens"]) == (alone.texts, 1)
@@ -291,6 +288,32 @@ def test_the_text_is_right_where_the_router_may_skip_the_prefill(servers, tmp_pa
     skipped = sum(reply.prefill_rank is None for reply in replies)
     report(f"{len(replies)} right, of which {skipped} had no prefill leg")
     assert bool(skipped) == servers.pair.serves_whole
+
+
+def test_init_finds_the_roles_and_doctor_proves_a_transfer(servers, tmp_path, rng, report):
+    init = run("init", servers.prefill.url, servers.decode.url)
+    assert init.returncode == 0, init.stderr
+    router, before = Router.from_text(tmp_path, init.stdout), servers.counts()
+    doctor = run("doctor", "-c", router.config)
+    report(f"\n{init.stdout}\n{doctor.stdout}")
+    assert doctor.returncode == 0
+    assert "not proven" not in doctor.stdout
+    wait_for(lambda: not servers.holds_blocks())
+    counts = servers.counts() - before
+    assert counts["transfers"] or counts["fetched_tokens"]
+    assert counts["failures"] == counts["expired"] == 0
+    with router:
+        wait_for_caches(router)
+        assert [rank["role"] for rank in router.ranks()] == ["prefill", "prefill", "decode", "decode"]
+        assert checked(servers, router, Ask.of(CHAT, words(rng, 1500))).prefill_rank
+
+
+def test_doctor_finds_roles_that_are_swapped(servers, tmp_path, report):
+    swapped = [servers.endpoint(role) | {"role": other} for role, other in zip(PORTS, reversed(PORTS), strict=True)]
+    pool = {"model": MODEL, "endpoints": swapped, "transfer": {"protocol": servers.pair.protocol}, **PROMPTS}
+    doctor = run("doctor", "-c", Router(tmp_path, 18300, pool).config)
+    report(f"\n{doctor.stdout}{doctor.stderr}")
+    assert doctor.returncode == (0 if servers.pair.protocol == "nixl" else 1)  # NIXL runs either leg on either side
 
 
 @pytest.mark.parametrize("role", PORTS)
@@ -327,7 +350,7 @@ def test_a_killed_server_never_gives_wrong_text(servers, router, rng, role, repo
         victim.start()
     outcomes = Counter(outcome(reply) for _, reply in replies[ended:])
     report(f"{ended} had ended; the others: {dict(outcomes)}")
-    wait_for_caches(router)
+    router.wait_for_ranks()
     with ThreadPoolExecutor(USERS) as users:
         again = [Ask.of(CHAT, words(rng, 150)) for _ in range(2 * USERS)]
         assert all(reply.prefill_rank for reply in users.map(lambda ask: checked(servers, router, ask), again))
