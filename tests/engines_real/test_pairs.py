@@ -119,12 +119,12 @@ def transferring(servers, count):
         assert counts["transfers"] == count
 
 
-def converse(servers, router, rng, chats):
+def converse(servers, router, rng, chats, opening=(100, 300)):
     """Some users talk at once. Each chat is had twice, under two salts."""
 
     def talk(seed):
         rng, replies = Random(seed), []
-        ask = Ask.of(CHAT, words(rng, rng.randint(100, 300)))
+        ask = Ask.of(CHAT, words(rng, rng.randint(*opening)))
         for _ in range(TURNS):
             replies.append(checked(servers, router, ask.but(stream=rng.random() < 0.5)))
             turn = [{"role": "assistant", "content": replies[-1].texts[0]}, asked(words(rng, rng.randint(20, 60)))]
@@ -283,10 +283,11 @@ def test_each_room_is_new_and_agrees_with_its_prefill_rank(servers, router, rng)
 
 def test_the_text_is_right_where_the_router_may_skip_the_prefill(servers, tmp_path, rng, report):
     with routing(servers, tmp_path, conditional=True) as router:
-        replies = [reply for chat in converse(servers, router, rng, 6) for reply in chat]
-        replies += [checked(servers, router, Ask.of(COMPLETIONS, words(rng, count))) for count in (2, 5, 1900)]
+        replies = [reply for chat in converse(servers, router, rng, 4, (1200, 1500)) for reply in chat]
+        replies += [checked(servers, router, Ask.of(COMPLETIONS, words(rng, count))) for count in (2, 5, 150)]
     skipped = sum(reply.prefill_rank is None for reply in replies)
     report(f"{len(replies)} right, of which {skipped} had no prefill leg")
+    assert skipped < len(replies)
     assert bool(skipped) == servers.pair.serves_whole
 
 
@@ -308,11 +309,12 @@ def test_init_finds_the_roles_and_doctor_proves_a_transfer(servers, tmp_path, rn
         assert checked(servers, router, Ask.of(CHAT, words(rng, 1500))).prefill_rank
 
 
-def test_doctor_finds_roles_that_are_swapped(servers, tmp_path, report):
+def test_doctor_finds_roles_that_are_swapped(servers, tmp_path):
     swapped = [servers.endpoint(role) | {"role": other} for role, other in zip(PORTS, reversed(PORTS), strict=True)]
     pool = {"model": MODEL, "endpoints": swapped, "transfer": {"protocol": servers.pair.protocol}, **PROMPTS}
     doctor = run("doctor", "-c", Router(tmp_path, 18300, pool).config)
-    report(f"\n{doctor.stdout}{doctor.stderr}")
+    for work in PORTS:
+        assert f"the engine was started to {work}" in " ".join(doctor.stdout.split()), doctor.stdout + doctor.stderr
     assert doctor.returncode == (0 if servers.pair.protocol == "nixl" else 1)  # NIXL runs either leg on either side
 
 
