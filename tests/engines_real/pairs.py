@@ -107,9 +107,9 @@ class Servers(NamedTuple):
         )
 
     def rooms(self):
-        """Each room that SGLang's prefill server has logged, with the rank that served it."""
+        """Each room that SGLang's prefill server has logged, with the rank that served it. Health checks use 0."""
         lines = re.findall(r"DP(\d+)\] ReqTimeStats\(rid=\w+, bootstrap_room=(\d+)", self.prefill.log.read_text())
-        return [(int(room), int(rank)) for rank, room in lines]
+        return [(int(room), int(rank)) for rank, room in lines if room != "0"]
 
     def holds_blocks(self):
         """Whether a prefill rank still keeps any for a decode rank."""
