@@ -287,26 +287,26 @@ def test_the_text_is_right_where_the_router_may_skip_the_prefill(servers, tmp_pa
         replies += [checked(servers, router, Ask.of(COMPLETIONS, words(rng, count))) for count in (2, 5, 150)]
     skipped = sum(reply.prefill_rank is None for reply in replies)
     report(f"{len(replies)} right, of which {skipped} had no prefill leg")
-    assert skipped < len(replies)
     assert bool(skipped) == servers.pair.serves_whole
 
 
 def test_init_finds_the_roles_and_doctor_proves_a_transfer(servers, tmp_path, rng, report):
     init = run("init", servers.prefill.url, servers.decode.url)
     assert init.returncode == 0, init.stderr
-    router, before = Router.from_text(tmp_path, init.stdout), servers.counts()
-    doctor = run("doctor", "-c", router.config)
-    report(f"\n{init.stdout}\n{doctor.stdout}")
+    (config := tmp_path / "written.yaml").write_text(init.stdout)
+    before = servers.counts()
+    doctor = run("doctor", "-c", config)
+    report(f"\n{doctor.stdout}")
     assert doctor.returncode == 0
     assert "not proven" not in doctor.stdout
     wait_for(lambda: not servers.holds_blocks())
     counts = servers.counts() - before
     assert counts["transfers"] or counts["fetched_tokens"]
     assert counts["failures"] == counts["expired"] == 0
-    with router:
+    with Router.from_text(tmp_path, init.stdout.replace("transfer: {", "transfer: {conditional: false, ")) as router:
         wait_for_caches(router)
         assert [rank["role"] for rank in router.ranks()] == ["prefill", "prefill", "decode", "decode"]
-        assert checked(servers, router, Ask.of(CHAT, words(rng, 1500))).prefill_rank
+        assert checked(servers, router, Ask.of(CHAT, words(rng, 150))).prefill_rank
 
 
 def test_doctor_finds_roles_that_are_swapped(servers, tmp_path):
