@@ -70,6 +70,17 @@ def _backlog(table: FloatArray, constants: FloatArray, queued_tokens: IntArray, 
     return float(max(table[BUSY_UNTIL, rank] - now_s, 0.0) + foreign_s)
 
 
+@kernel()
+def _overdue(table: FloatArray, rank: int, now_s: float) -> float:
+    """A prefill that is long overdue is not about to end."""
+    return float(max(now_s - table[BUSY_UNTIL, rank] - _OVERDUE_AFTER_S, 0.0)) if table[PREFILLING, rank] else 0.0
+
+
+@kernel(_TABLE, types.float64)
+def overdue(table: FloatArray, now_s: float) -> FloatArray:
+    return np.array([_overdue(table, rank, now_s) for rank in range(table.shape[1])])
+
+
 @kernel(_TABLE, _FLOATS, _INTS, types.float64)
 def backlogs(table: FloatArray, constants: FloatArray, queued_tokens: IntArray, now_s: float) -> FloatArray:
     seconds = np.empty(len(queued_tokens))
@@ -167,8 +178,7 @@ def price(
             beyond_s = parts[WAIT, rank] + seconds - cover_s[group]
             exposed_s, stalled_s = max(beyond_s, 0.0), max(-beyond_s - reply_s, 0.0)
             parts[STALLING, rank] = exposed_s * _STALL_A_REQUEST * running[group]
-        if table[PREFILLING, rank]:  # a prefill that is long overdue is not about to end
-            parts[WAIT, rank] += max(now_s - table[BUSY_UNTIL, rank] - _OVERDUE_AFTER_S, 0.0)
+        parts[WAIT, rank] += _overdue(table, rank, now_s)
         # The turns that follow will be kept waiting too, so a session leaves a rank that a giant prefill has taken.
         parts[WAIT, rank] *= min(1 + min(parts[WAIT, rank], table[LONGEST_S, rank]) / reply_s, _TURNS_A_WAIT)
         batch_s = constants[REQUEST_S] * active[rank] + constants[CONTEXT_S] * context_tokens[rank]

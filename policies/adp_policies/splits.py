@@ -16,7 +16,9 @@ _HELD_UP_A_PREFILL = 2.0
 def price_prefill(request: Request, ranks: Ranks, work_s: FloatArray, eligible: BoolArray, now_s: float) -> FloatArray:
     latency, uncached = ranks.latency, request.prompt_tokens - request.expected_tokens
     ahead = latency.lines(ranks.queued_prefill_tokens, now_s)
-    return split_kernels.price_prefill(latency.table, ahead, work_s, uncached, request.popularity, eligible)
+    parts = split_kernels.price_prefill(latency.table, ahead, work_s, uncached, request.popularity, eligible)
+    parts[WAIT] += kernels.overdue(latency.table, now_s)
+    return parts
 
 
 def price_decode(request: Request, ranks: Ranks, transfer_s: FloatArray, now_s: float) -> FloatArray:

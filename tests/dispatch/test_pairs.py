@@ -68,6 +68,13 @@ def test_a_later_turn_returns_to_its_prefill_rank_unless_a_giant_has_taken_it():
     assert rank_of(bench.send((1, 4000), 600)) != rank_of(first)
 
 
+def test_a_prefill_rank_that_is_long_overdue_does_not_look_idle():
+    bench = SplitBench(PREFILL, DECODE)
+    stuck = bench.send((1, 4000))
+    bench.wait(60)
+    assert rank_of(bench.send((1, 4000), 100)) != rank_of(stuck)
+
+
 def test_a_short_prompt_avoids_the_replica_whose_steps_a_long_context_draws_out():
     bench = SplitBench(PREFILL, PREFILL, DECODE)
     bench.send(300_000, pin=bench.fleet.ranks[0], strict=True, may_pair=True)
