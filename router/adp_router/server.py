@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, nullcontext
 from typing import Self
 
+from adp_router.admin.gauges import Gauges
 from adp_router.admin.listener import AdminListener
-from adp_router.admin.status import Gauges
 from adp_router.config.changes import keys_that_need_a_restart
 from adp_router.config.schema import Config
 from adp_router.config.values import HostPort
