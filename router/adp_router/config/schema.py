@@ -204,6 +204,7 @@ def _name_of(url: str) -> str:
 class PoolConfig(Settings):
     endpoints: tuple[EndpointConfig, ...] = Field(min_length=1)
     model: Text | None = None
+    aliases: tuple[Text, ...] = ()
     adapters: tuple[Text, ...] = ()
     tokenizer: Text | None = None
     chat_template: Text | None = None
@@ -263,6 +264,10 @@ class PoolConfig(Settings):
         refuse_repeats(names, "another endpoint of this pool has the same name; give each its own name")
         if self.chat_template and not self.tokenizer:
             raise invalid((("chat_template",), "a template needs a tokenizer; add the pool's tokenizer"))
+        if self.aliases and self.model is None:
+            raise invalid((("aliases",), "an alias stands for the model that the engines serve; add the pool's model"))
+        if "*" in self.aliases:
+            raise invalid((("aliases", self.aliases.index("*")), "an alias is one name; list each that clients use"))
         check_arms(self.arms, self.time_slices, self.endpoints)
         if self.declares_split:
             members = [(("endpoints", at, "role"), one.engine) for at, one in enumerate(self.endpoints) if one.has_role]
@@ -330,6 +335,9 @@ class Config(Settings):
         names: list[tuple[Location, str | None]] = []
         for at, pool in enumerate(self.pools):
             names.append((("pools", at, "model"), pool.model))
-            names += [(("pools", at, "adapters", number), name) for number, name in enumerate(pool.adapters)]
-        refuse_repeats(names, "an earlier pool or adapter answers to the same model; give each pool its own model")
+            for key, others in (("aliases", pool.aliases), ("adapters", pool.adapters)):
+                names += [(("pools", at, key, number), name) for number, name in enumerate(others)]
+        refuse_repeats(
+            names, "an earlier pool, alias or adapter answers to the same model; give each pool its own model"
+        )
         return self

@@ -30,6 +30,7 @@ class Listing(NamedTuple):
     table: RankTable
     protocol: ProtocolName | None = None
     """Set if the pool is split."""
+    aliases: tuple[str, ...] = ()
 
 
 class Catalog(NamedTuple):

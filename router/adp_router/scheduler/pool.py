@@ -145,7 +145,9 @@ class Pool:
         stalled = [rank.is_stalled for rank in fleet.ranks if rank.outage is None or rank.is_stalled]
         is_frozen = bool(stalled) and all(stalled)
         config, protocol = fleet.config, fleet.split and fleet.split.name
-        return Listing(config.model, config.dialect, fleet.adapters, is_ready, is_frozen, self._table, protocol)
+        return Listing(
+            config.model, config.dialect, fleet.adapters, is_ready, is_frozen, self._table, protocol, config.aliases
+        )
 
     def address_of(self, endpoint: Endpoint) -> Address:
         address = self._addresses.get(endpoint)
