@@ -5,8 +5,9 @@ import logging
 import secrets
 import socket
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AsyncExitStack, nullcontext
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, nullcontext
+from pathlib import Path
 from typing import Self
 
 from adp_router.admin.gauges import Gauges
@@ -14,6 +15,10 @@ from adp_router.admin.listener import AdminListener
 from adp_router.config.changes import keys_that_need_a_restart
 from adp_router.config.schema import Config
 from adp_router.config.values import HostPort
+from adp_router.control.broadcast import Broadcaster
+from adp_router.control.keeper import Keeper
+from adp_router.control.roster import ConflictError, Roster
+from adp_router.control.state import StateError, StateFolder
 from adp_router.observe.recording import Recorder
 from adp_router.observe.requests import RequestTelemetry
 from adp_router.proxy.http import HttpServer, bind
@@ -35,6 +40,7 @@ class Router:
         self, config: Config, request_log: LineWriter | None = None, clock: Callable[[], float] = time.monotonic
     ) -> None:
         self.config = config
+        """Once it has started, with what the admin API has changed."""
         self.metrics = Metrics()
         self.lmcache_url: str | None = None
         self._stores = Stores()
@@ -58,12 +64,18 @@ class Router:
         """Take on all of a configuration, or raise `SetupError` and take on none of it."""
         for location in keys_that_need_a_restart(self.config, config):
             raise SetupError("this cannot change while the router runs; restore it, or restart the router", location)
+        with _as_setup_errors():
+            await self._keeper.reload(config)
+
+    @asynccontextmanager
+    async def _taking_on(self, config: Config) -> AsyncIterator[None]:
         peer_tokens = self._peer_tokens(config)
         async with nullcontext() if self._supervisor is None else self._supervisor.changing:
             await asyncio.to_thread(self._stores.provide_for, config)
             prepared = await self.http_worker.prepare(config, peer_tokens)
             if self._supervisor is not None:
                 await self._supervisor.prepare(config, peer_tokens)
+            yield
             self.scheduler.configure(config, prepared.certificates.endpoints)
             self._apply(prepared)
             if self._supervisor is not None:
@@ -77,7 +89,10 @@ class Router:
             _log.warning("The drain's deadline cuts off %d request(s).", left)
 
     async def _start(self, stack: AsyncExitStack) -> None:
-        config = self.config
+        written = self.config
+        with _as_setup_errors():
+            folder, roster = await _open_state(written, stack)
+            roster, config = roster.laid_over(written)
         certificates = await asyncio.to_thread(Certificates.load, config)
         await asyncio.to_thread(self._stores.provide_for, config)
         telemetry = RequestTelemetry(self.metrics, self._request_log, await self._open_recorder(stack))
@@ -87,7 +102,11 @@ class Router:
         self.http_worker = http_worker = HttpWorker(config, scheduler, self._clock)
         """With several workers it serves no client, and only reads the prompts that the admin listener explains."""
         stack.push_async_callback(http_worker.close)
-        self._admin = AdminListener(scheduler, self._stores, self._is_ready)
+        self._keeper = keeper = Keeper(scheduler, written, roster, folder, self._taking_on)
+        stack.push_async_callback(keeper.close)
+        broadcaster = Broadcaster(keeper)
+        stack.push_async_callback(broadcaster.close)
+        self._admin = AdminListener(scheduler, self._stores, keeper, broadcaster, self._is_ready)
         self._admin_http = HttpServer(self._admin.handle, config.timeouts.client, certificates.admin)
         self._apply(await http_worker.prepare(config, self._peer_tokens(config)))
 
@@ -104,6 +123,7 @@ class Router:
             self._supervisor = WorkerSupervisor(scheduler, public_socket, config, self._peer_tokens(config))
             stack.push_async_callback(self._supervisor.close)
             await self._supervisor.start()
+        keeper.start()
         self._is_serving = True
         _log.info("listening on %s, admin on %s", self.url, self.admin_url)
 
@@ -161,6 +181,27 @@ class Router:
             raise SetupError(f"cannot be written ({error.strerror}); check the path", ("record", "file")) from None
         stack.push_async_callback(asyncio.to_thread, recorder.close)
         return recorder
+
+
+@contextmanager
+def _as_setup_errors() -> Iterator[None]:
+    try:
+        yield
+    except StateError as error:
+        raise SetupError(str(error), ("state", "folder")) from None
+    except ConflictError as error:
+        raise SetupError(f"with the endpoints that the admin API has added, {error}", ("pools",)) from None
+
+
+async def _open_state(config: Config, stack: AsyncExitStack) -> tuple[StateFolder | None, Roster]:
+    """It is written at once, so that a folder which takes no file is found now."""
+    if config.state is None:
+        return None, Roster()
+    folder = await asyncio.to_thread(StateFolder, Path(config.state.folder))
+    stack.callback(folder.close)
+    roster, _ = (await asyncio.to_thread(folder.read)).laid_over(config)
+    await asyncio.to_thread(folder.write, roster)
+    return folder, roster
 
 
 async def _bind(address: HostPort, is_secure: bool, stack: AsyncExitStack) -> tuple[socket.socket, str]:

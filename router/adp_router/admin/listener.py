@@ -1,9 +1,10 @@
 """The admin listener: its routes, and which token opens each."""
 
 import asyncio
-import logging
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Literal, NamedTuple
+from urllib.parse import urlsplit
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
@@ -11,12 +12,18 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from adp_router.admin import publications
+from adp_router.admin.broadcasts import BroadcastRoutes
+from adp_router.admin.endpoints import EndpointRoutes
 from adp_router.admin.experiments import describe_experiments
 from adp_router.admin.explanations import ExplanationRoutes
 from adp_router.admin.overview import overview
 from adp_router.admin.page import Page
 from adp_router.admin.probes import ProbeRoutes
 from adp_router.admin.status import describe_ranks
+from adp_router.config.values import HostPort
+from adp_router.control.broadcast import Broadcaster
+from adp_router.control.calls import RELAY_ROUTE
+from adp_router.control.keeper import Keeper
 from adp_router.messages.errors import RefusedError
 from adp_router.probe import frames, json_form
 from adp_router.proxy.http import Handler
@@ -26,12 +33,11 @@ from adp_router.request.intake import Intake
 from adp_router.reuse.stores import Stores
 from adp_router.scheduler.scheduler import Scheduler
 
-_log = logging.getLogger(__name__)
+_Kind = Literal["open", "peer", "read", "admin"]
 
 
 class _Route(NamedTuple):
-    method: str
-    kind: Literal["open", "peer", "read", "admin"]
+    kind: _Kind
     """The kind of token that opens it. An admin token opens every route."""
     handler: Handler
 
@@ -47,28 +53,48 @@ class _Collected(Collector):
 class AdminListener:
     """Call `configure` before anything else."""
 
-    def __init__(self, scheduler: Scheduler, stores: Stores, is_ready: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        stores: Stores,
+        keeper: Keeper,
+        broadcaster: Broadcaster,
+        is_ready: Callable[[], bool],
+    ) -> None:
         self._scheduler = scheduler
         self._is_ready = is_ready
         self._probes = ProbeRoutes(scheduler)
         self._explanations = ExplanationRoutes(scheduler)
-        publish = _Route("POST", "peer", publications.PublicationRoutes(scheduler, stores).answer)
-        self._routes = {
-            "/": _Route("GET", "open", Page().serve),
-            "/page/data": _Route("GET", "read", self._page_data),
-            "/healthz": _Route("GET", "open", self._healthz),
-            "/readyz": _Route("GET", "open", self._readyz),
-            "/metrics": _Route("GET", "read", self._metrics),
-            "/v1/ranks": _Route("GET", "read", self._ranks),
-            "/v1/ranks/*": _Route("POST", "admin", self._drain_rank),
-            "/v1/explain": _Route("POST", "admin", self._explanations.explain),
-            "/v1/decisions": _Route("GET", "read", self._explanations.recent),
-            "/v1/decisions/*": _Route("GET", "read", self._explanations.decision),
-            "/v1/experiments": _Route("GET", "read", self._experiments),
-            json_form.ROUTE: _Route("POST", "peer", self._probes.answer),
-            frames.ROUTE: _Route("GET", "peer", self._probes.stream),
-            **dict.fromkeys(publications.ROUTES, publish),
-        }
+        endpoints = EndpointRoutes(scheduler, keeper)
+        broadcasts = BroadcastRoutes(scheduler, broadcaster, self._is_admin)
+        publish = publications.PublicationRoutes(scheduler, stores).answer
+        self._routes: defaultdict[str, dict[str, _Route]] = defaultdict(dict)
+        routes: list[tuple[str, str, _Kind, Handler]] = [
+            ("GET", "/", "open", Page().serve),
+            ("GET", "/page/data", "read", self._page_data),
+            ("GET", "/healthz", "open", self._healthz),
+            ("GET", "/readyz", "open", self._readyz),
+            ("GET", "/metrics", "read", self._metrics),
+            ("GET", "/v1/ranks", "read", self._ranks),
+            ("POST", "/v1/ranks/*", "admin", endpoints.drain_rank),
+            ("GET", "/v1/endpoints", "read", endpoints.list_all),
+            ("GET", "/v1/endpoints/*", "read", endpoints.show),
+            ("PUT", "/v1/endpoints/*", "admin", endpoints.put),
+            ("DELETE", "/v1/endpoints/*", "admin", endpoints.remove),
+            ("POST", "/v1/endpoints/*", "admin", endpoints.drain),
+            ("POST", "/v1/broadcast", "admin", broadcasts.broadcast),
+            ("POST", RELAY_ROUTE, "peer", broadcasts.relay),
+            ("POST", "/v1/explain", "admin", self._explanations.explain),
+            ("GET", "/v1/decisions", "read", self._explanations.recent),
+            ("GET", "/v1/decisions/*", "read", self._explanations.decision),
+            ("GET", "/v1/experiments", "read", self._experiments),
+            ("POST", json_form.ROUTE, "peer", self._probes.answer),
+            ("GET", frames.ROUTE, "peer", self._probes.stream),
+        ]
+        for method, path, kind, handler in routes:
+            self._routes[path][method] = _Route(kind, handler)
+        for path in publications.ROUTES:
+            self._routes[path]["POST"] = _Route("peer", publish)
 
     def configure(self, intake: Intake, own_peer_token: str | None) -> None:
         self._tokens = intake.config.admin.tokens
@@ -78,21 +104,22 @@ class AdminListener:
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         try:
             path = request.path
-            route = self._routes.get(path) or self._routes.get("/".join([*path.split("/")[:3], "*"]))
-            if route is None:
-                raise _unknown_route()
-            if route.method != ("GET" if request.method == "HEAD" else request.method):
-                raise RefusedError(405, "method_not_allowed", f"This route takes {route.method}.")
+            methods = self._routes.get(path) or self._routes.get("/".join([*path.split("/")[:3], "*"]))
+            if methods is None:
+                raise RefusedError(404, "unknown_route", "The admin listener does not serve this route.")
+            method = "GET" if request.method == "HEAD" else request.method
+            if (route := methods.get(method)) is None:
+                raise RefusedError(405, "method_not_allowed", f"This route takes {', '.join(methods)}.")
             if route.kind != "open" and self._tokens.are_set:
                 self._authorize(request, getattr(self._tokens, route.kind))
-            elif route.method == "POST" and request.headers.get("sec-fetch-site", "none") not in (
-                "none",
-                "same-origin",
-            ):
+            elif method != "GET" and _is_from_another_site(request):
                 raise RefusedError(403, "forbidden", "Another site's page may not call this route.")
             return await route.handler(request)
         except RefusedError as error:
             return refusal(error, None)
+
+    def _is_admin(self, request: web.BaseRequest) -> bool:
+        return not self._tokens.are_set or is_among(bearer_token(request.raw_headers), self._tokens.admin)
 
     def _authorize(self, request: web.BaseRequest, accepted: tuple[str, ...]) -> None:
         token = bearer_token(request.raw_headers)
@@ -128,22 +155,12 @@ class AdminListener:
             overview(self._scheduler) | {"ready": self._is_ready()}, headers={"cache-control": "no-store"}
         )
 
-    async def _drain_rank(self, request: web.BaseRequest) -> web.StreamResponse:
-        rank_id, _, action = request.path.removeprefix("/v1/ranks/").rpartition("/")
-        if action not in ("drain", "resume"):
-            raise _unknown_route()
-        fleets = [pool.fleet for pool in self._scheduler.pools if request.query.get("pool") in (None, pool.fleet.name)]
-        fleets = [fleet for fleet in fleets if rank_id in fleet.ids]
-        if not fleets:
-            raise RefusedError(404, "unknown_rank", "There is no such rank. /v1/ranks lists them.")
-        if len(fleets) > 1:
-            raise RefusedError(409, "ambiguous_rank", "Several pools have such a rank. Add ?pool=MODEL.")
-        (fleet,) = fleets
-        fleet.set_drained(fleet.ranks[fleet.ids.index(rank_id)], is_drained=action == "drain")
-        _log.info("Rank %s %s.", rank_id, "is drained" if action == "drain" else "is resumed")
-        described = describe_ranks(self._scheduler)
-        return json_reply(next(rank for rank in described if (rank["pool"], rank["id"]) == (fleet.name, rank_id)))
 
-
-def _unknown_route() -> RefusedError:
-    return RefusedError(404, "unknown_route", "The admin listener does not serve this route.")
+def _is_from_another_site(request: web.BaseRequest) -> bool:
+    """With no tokens the listener is on loopback. A site can point its own name there, and so pass for this one."""
+    if request.headers.get("sec-fetch-site", "none") not in ("none", "same-origin"):
+        return True
+    try:
+        return not HostPort(urlsplit(request.headers.get("origin", "//localhost")).hostname or "", 0).is_loopback
+    except ValueError:
+        return True

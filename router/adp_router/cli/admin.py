@@ -14,9 +14,10 @@ from adp_router.cli.settings import fail
 DEFAULT_URL, DEFAULT_TOKEN_ENV = "http://127.0.0.1:8081", "ADP_TOKEN"
 UrlOption = Annotated[str, typer.Option(help="The router's admin listener.")]
 TokenEnvOption = Annotated[str, typer.Option(help="The variable that holds the token.")]
+PoolOption = Annotated[str | None, typer.Option(help="The pool's model, if the router has several.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the router's answer as it is.")]
 
-_TIMEOUT_S = 30
+TIMEOUT_S = 30
 
 
 def printable(value: object) -> str:
@@ -29,30 +30,38 @@ class Admin(NamedTuple):
     token_env: str
 
     def ask(
-        self, path: str, expected: str, query: Mapping[str, str] | None = None, data: bytes | None = None
+        self,
+        path: str,
+        expected: str,
+        query: Mapping[str, str] | None = None,
+        data: bytes | None = None,
+        *,
+        method: str | None = None,
+        timeout_s: float = TIMEOUT_S,
     ) -> dict[str, Any]:
         """Gives an answer that has the field `expected`, or ends the command with the reason."""
         token = os.environ.get(self.token_env, "").strip()
         if not re.fullmatch(r"[!-~]*", token):
             fail(f"{self.token_env} cannot stand in a header; a token is printable ASCII with no spaces.", 2)
-        status, answer = asyncio.run(_call(self.url.rstrip("/") + path, query, data, token))
+        method = method or ("GET" if data is None else "POST")
+        status, answer = asyncio.run(_call(method, self.url.rstrip("/") + path, query, data, token, timeout_s))
         error = answer.get("error")
         if isinstance(error, dict) and not (status == 404 and error.get("code") == "unknown_route"):
             fail(printable(error.get("message")) + (f" Put it in {self.token_env}." if status == 401 else ""), 1)
-        if status != 200 or expected not in answer:
+        if expected not in answer:
             fail(f"{self.url} is not a router's admin listener (it answered {status}); check --admin.", 1)
         return answer
 
 
 async def _call(
-    url: str, query: Mapping[str, str] | None, data: bytes | None, token: str
+    method: str, url: str, query: Mapping[str, str] | None, data: bytes | None, token: str, timeout_s: float
 ) -> tuple[int, dict[str, Any]]:
     import aiohttp
 
-    method, headers = "GET" if data is None else "POST", {"authorization": f"Bearer {token}"} if token else {}
+    headers = {"authorization": f"Bearer {token}"} if token else {}
     try:
         async with (
-            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(_TIMEOUT_S), headers=headers) as session,
+            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(timeout_s), headers=headers) as session,
             session.request(method, url, params=query, data=data, allow_redirects=False) as reply,
         ):
             text = await reply.read()

@@ -11,7 +11,11 @@ from adp_router.cli import commands
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for module in iter_modules(commands.__path__):
-    app.command()(getattr(import_module(f"{commands.__name__}.{module.name}"), module.name))
+    command = getattr(import_module(f"{commands.__name__}.{module.name}"), module.name)
+    if isinstance(command, typer.Typer):
+        app.add_typer(command, name=module.name, no_args_is_help=True)
+    else:
+        app.command()(command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,5 +1,6 @@
 """How commands get their configuration: from a file, or from a few flags."""
 
+import json
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
+from adp_policies.units import parse_duration
 from adp_router.config.document import ConfigError, Document
 from adp_router.config.load import load_config
 from adp_router.config.schema import Config
@@ -32,6 +34,23 @@ def fail(message: object, code: int) -> NoReturn:
     raise typer.Exit(code)
 
 
+def duration_of(flag: str, text: str) -> float:
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        fail(f"{flag}: {error}", 2)
+
+
+def object_of(flag: str, text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        fail(f"""{flag}: expected a JSON object; write it like '{{"key": "value"}}'""", 2)
+    return value
+
+
 def from_file(path: Path) -> tuple[Document, Config]:
     try:
         document = Document.read(path)
@@ -52,6 +71,7 @@ def from_options(
     pool: dict[str, Any],
     top: dict[str, Any],
     roles: Mapping[str, list[str] | None] | None = None,
+    is_empty: bool = False,
 ) -> tuple[Document, Config]:
     """The three mappings hold flags, by the key that each stands for. Those that are None were not given.
 
@@ -62,11 +82,13 @@ def from_options(
     endpoint, pool, top = (
         {key: value for key, value in given.items() if value is not None} for given in (endpoint, pool, top)
     )
-    if path is not None and (entries or endpoint or pool or top):
+    if path is not None and (entries or endpoint or pool or top or is_empty):
         fail("A configuration file and flags cannot be mixed; put the settings in the file.", 2)
     if path is not None:
         return from_file(path)
-    if not entries:
+    if is_empty and (entries or endpoint):
+        fail("With --empty there are no endpoints; give their flags to adp-router endpoint add.", 2)
+    if not entries and not is_empty:
         fail("There is nothing to route to; give -c FILE, or --endpoint URL.", 2)
     data = top | {"pools": [pool | {"endpoints": [endpoint | entry for entry in entries]}]}
     document = Document("the command line", data, Path.cwd())

@@ -81,7 +81,7 @@ def control_share(arms: Sequence[ArmConfig]) -> float:
 
 def check_arms(arms: Sequence[ArmConfig], slices: TimeSlicesConfig | None, endpoints: Sequence[_Endpoint]) -> None:
     problems = [*_check_names(arms), *(_check_shares(arms) if slices is None else _check_slices(arms))]
-    if arms and slices is None and not problems:
+    if arms and slices is None and endpoints and not problems:  # an empty pool is filled by the admin API
         problems += list(_check_members(arms, endpoints)) or _check_rest(arms, endpoints)
     if problems:
         raise invalid(*problems)
@@ -107,7 +107,7 @@ def _check_slices(arms: Sequence[ArmConfig]) -> _Problems:
 
 def _check_shares(arms: Sequence[ArmConfig]) -> _Problems:
     for at, arm in enumerate(arms):
-        if not arm.endpoints:
+        if "endpoints" not in arm.model_fields_set:
             fix = "give it endpoints of its own, or let the arms take turns with the pool's time_slices"
             yield ("arms", at), f"arms that share ranks would slow each other; {fix}"
         elif arm.share is None:

@@ -19,6 +19,7 @@ FIXED_KEYS = (
     "limits.layer_checkpoints",
     "limits.token_cache",
     "snapshots",
+    "state",
     "record",
 )
 

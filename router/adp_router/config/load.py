@@ -20,6 +20,7 @@ _PATH_KEYS = (
     "admin.tls.*",
     *(f"pools.*.endpoints.*.{key}" for key in ("tls.ca", "tls.cert", "tls.key", "discover.kubeconfig")),
     "snapshots.folder",
+    "state.folder",
     "record.file",
 )
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?(@[\w./-]+)?")

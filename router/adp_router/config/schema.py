@@ -1,5 +1,6 @@
 """Every key of the configuration. docs/configuration.md gives their meaning, and a test keeps it complete."""
 
+from collections.abc import Iterator
 from typing import Any, Literal, Self
 from urllib.parse import urlsplit
 
@@ -19,11 +20,12 @@ from adp_router.config.sections import (
     RecordConfig,
     RetryConfig,
     SnapshotsConfig,
+    StateConfig,
     TimeoutsConfig,
 )
 from adp_router.config.tenants import TenantsConfig
 from adp_router.config.tls import EndpointTls, ListenerTls
-from adp_router.config.transfer import PROTOCOLS, Role, TransferConfig, check_transfer
+from adp_router.config.transfer import PROTOCOLS, Role, TransferConfig, transfer_problems
 from adp_router.config.values import (
     Host,
     HostPort,
@@ -202,7 +204,7 @@ def _name_of(url: str) -> str:
 
 
 class PoolConfig(Settings):
-    endpoints: tuple[EndpointConfig, ...] = Field(min_length=1)
+    endpoints: tuple[EndpointConfig, ...] = ()
     model: Text | None = None
     aliases: tuple[Text, ...] = ()
     adapters: tuple[Text, ...] = ()
@@ -246,6 +248,11 @@ class PoolConfig(Settings):
         protocol = PROTOCOLS[(self.transfer and self.transfer.protocol) or "nixl"]
         return self.dialect_name or next(engines, protocol.engine)
 
+    def role_problems(self) -> Iterator[tuple[Location, str]]:
+        if self.declares_split:
+            members = [(("endpoints", at, "role"), one.engine) for at, one in enumerate(self.endpoints) if one.has_role]
+            yield from transfer_problems(self.transfer or TransferConfig(), self.dialect, members)
+
     @field_validator("model")
     @classmethod
     def _take_star_for_any(cls, model: str | None) -> str | None:
@@ -269,9 +276,8 @@ class PoolConfig(Settings):
         if "*" in self.aliases:
             raise invalid((("aliases", self.aliases.index("*")), "an alias is one name; list each that clients use"))
         check_arms(self.arms, self.time_slices, self.endpoints)
-        if self.declares_split:
-            members = [(("endpoints", at, "role"), one.engine) for at, one in enumerate(self.endpoints) if one.has_role]
-            check_transfer(self.transfer or TransferConfig(), self.dialect, members)
+        for problem in self.role_problems():
+            raise invalid(problem)
         return self
 
 
@@ -291,10 +297,11 @@ class Config(Settings):
     retry: RetryConfig = RetryConfig()
     limits: LimitsConfig = LimitsConfig()
     snapshots: SnapshotsConfig | None = None
+    state: StateConfig | None = None
     record: RecordConfig | None = None
     log: LogConfig = LogConfig()
 
-    @field_validator("tenants", "tls", mode="before")
+    @field_validator("tenants", "tls", "state", mode="before")
     @classmethod
     def _take_empty_as_meant(cls, section: Any) -> Any:
         """A guard whose keys are all commented out must not quietly be off."""

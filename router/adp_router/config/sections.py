@@ -80,6 +80,10 @@ class SnapshotsConfig(Settings):
     interval: Timeout = 30.0
 
 
+class StateConfig(Settings):
+    folder: Text
+
+
 class RecordConfig(Settings):
     file: Text
     max_size: Size = Field(2**30, ge=1)

@@ -1,11 +1,11 @@
 """The `transfer` section of a pool whose ranks either prefill or decode, and what each protocol allows."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from pydantic import Field
 
-from adp_policies.settings import Location, Settings, invalid
+from adp_policies.settings import Location, Settings
 from adp_router.config.values import Secret, Timeout
 
 Role = Literal["prefill", "decode", "both"]
@@ -47,7 +47,9 @@ def usual_protocol(engine: str) -> ProtocolName:
     return next((name for name, protocol in PROTOCOLS.items() if protocol.engine == engine), "nixl")
 
 
-def check_transfer(transfer: TransferConfig, dialect: str, members: Iterable[tuple[Location, str]]) -> None:
+def transfer_problems(
+    transfer: TransferConfig, dialect: str, members: Iterable[tuple[Location, str]]
+) -> Iterator[tuple[Location, str]]:
     """`members` are the location and the engine of each endpoint that has a role, or may be given one."""
     name = transfer.protocol or usual_protocol(dialect)
     protocol = PROTOCOLS[name]
@@ -55,12 +57,13 @@ def check_transfer(transfer: TransferConfig, dialect: str, members: Iterable[tup
         if engine in (protocol.engine, "adp-router", "openai"):
             continue
         if engine == "llamacpp":
-            raise invalid((location, "llamacpp cannot transfer its cache; remove this key"))
-        if transfer.protocol is None:
-            raise invalid((location, f"{engine} and {dialect} cannot transfer to each other; give each its own pool"))
-        fix = f"whichever library moves the blocks, write {usual_protocol(engine)} for {engine}"
-        raise invalid((("transfer", "protocol"), f"this is a protocol of {protocol.engine}; {fix}"))
+            yield location, "llamacpp cannot transfer its cache; remove this key"
+        elif transfer.protocol is None:
+            yield location, f"{engine} and {dialect} cannot transfer to each other; give each its own pool"
+        else:
+            fix = f"whichever library moves the blocks, write {usual_protocol(engine)} for {engine}"
+            yield ("transfer", "protocol"), f"this is a protocol of {protocol.engine}; {fix}"
     if transfer.auth_key is not None and name != "trtllm":
-        raise invalid((("transfer", "auth_key"), "only trtllm asks for it; remove this key, or set protocol: trtllm"))
+        yield ("transfer", "auth_key"), "only trtllm asks for it; remove this key, or set protocol: trtllm"
     if transfer.lease is not None and protocol.is_concurrent:
-        raise invalid((("transfer", "lease"), f"with {name} both legs run at once; remove this key"))
+        yield ("transfer", "lease"), f"with {name} both legs run at once; remove this key"

@@ -59,6 +59,8 @@ class Lease:
     """The engine's count of cached tokens may include more than the prefix that the rank held."""
     resume: Resume | None = None
     """Set where the rank's states are predicted."""
+    outlived_cache: bool = False
+    """The rank was flushed while it ran, so it tells nothing of what the rank holds."""
     awaits_prefill: bool = False
     """It is a decode leg that was sent with its prefill leg, which has not answered yet."""
 

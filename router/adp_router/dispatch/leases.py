@@ -102,7 +102,7 @@ class Leases:
                 self._learn_prompt(job, lease)
         if lease.pinned_keys is not None:
             self._fleet.table.unpin(lease.rank.learned_lane, lease.pinned_keys)
-        if usage is not None:
+        if usage is not None and not lease.outlived_cache:
             self._learn_at_end(job, lease, usage)
         self._forecast.end_request(job, lease, usage, now_s)
         if self.sharing is not None:
@@ -150,6 +150,8 @@ class Leases:
             self._fleet.table.remove(lease.rank.pending_lane, lease.pending_keys)
 
     def _learn_prompt(self, job: Job, lease: Lease) -> None:
+        if lease.outlived_cache:
+            return
         unreported = lease.rank.source == "learned" or lease.unanswered or job.trust is Trust.LEARNED
         # Where the pin is ignored, this at least brings the next turn to the same server.
         if unreported or job.prompt.has_stand_ins:

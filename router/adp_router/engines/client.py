@@ -2,6 +2,7 @@
 
 import errno
 import json
+from asyncio import IncompleteReadError
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
 from ssl import SSLContext
@@ -67,6 +68,10 @@ class Client:
         self._headers = {"authorization": f"Bearer {token}"} if token else {}
         self._timeout = aiohttp.ClientTimeout(total=timeout_s)
 
+    def at(self, url: str, token: str | None) -> "Client":
+        """One like it, for another listener of the same endpoint."""
+        return Client(self._session, url, token, self._timeout.total or 0, self.ssl)
+
     async def get(self, route: str, headers: dict[str, str] | None = None) -> bytes:
         return await self._call("GET", route, None, headers or {})
 
@@ -83,6 +88,14 @@ class Client:
     async def pass_on(self, route: str, body: dict[str, Any]) -> Any:
         """As `post_json`, for what a client wrote. orjson would refuse half a surrogate pair, and make NaN null."""
         return self._parse(route, await self.post(route, json.dumps(body, separators=(",", ":")).encode()))
+
+    async def attempt(self, route: str, data: bytes | None, timeout_s: float, max_bytes: int) -> tuple[int, bytes]:
+        """A POST whose status may be any. Gives that, and the reply's beginning."""
+        async with self._request("POST", route, data, JSON, aiohttp.ClientTimeout(total=timeout_s)) as response:
+            try:
+                return response.status, await response.content.readexactly(max_bytes)
+            except IncompleteReadError as end:
+                return response.status, end.partial
 
     def _parse(self, route: str, reply: bytes) -> Any:
         try:
@@ -104,6 +117,17 @@ class Client:
         self, method: str, route: str, data: bytes | None, headers: dict[str, str]
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """A reply of status 200, to be read as it comes."""
+        async with self._request(method, route, data, headers, self._timeout) as response:
+            if response.status != 200:
+                await response.content.read(_MAX_ERROR_BYTES)  # a connection is kept only after a whole reply
+                names = frozenset(map(str.lower, response.headers))
+                raise CallError(f"{self.url}{route} answered {response.status}", response.status, names)
+            yield response
+
+    @asynccontextmanager
+    async def _request(
+        self, method: str, route: str, data: bytes | None, headers: dict[str, str], limits: aiohttp.ClientTimeout
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
         url = self.url + route
         try:
             async with self._session.request(
@@ -111,14 +135,10 @@ class Client:
                 url,
                 data=data,
                 headers=headers | self._headers,
-                timeout=self._timeout,
+                timeout=limits,
                 allow_redirects=False,
                 ssl=self.ssl or True,
             ) as response:
-                if response.status != 200:
-                    await response.content.read(_MAX_ERROR_BYTES)  # a connection is kept only after a whole reply
-                    names = frozenset(map(str.lower, response.headers))
-                    raise CallError(f"{url} answered {response.status}", response.status, names)
                 yield response
         except TimeoutError:
             raise SilenceError(f"{url} did not answer in time") from None

@@ -47,7 +47,8 @@ class Feeds:
         self._folder = folder
         self._tasks = Tasks()
         self._task_of: dict[Rank, asyncio.Task[None]] = {}
-        self._saved: dict[Rank, Position] = {}
+        self._saved: dict[Rank, tuple[Position, int]] = {}
+        """With the mirror's epoch, since a flush empties it between two batches."""
         self._refused: set[Rank] = set()
         self._saving = asyncio.Lock()
         self._nodes: WeakKeyDictionary[Endpoint, Nodes] = WeakKeyDictionary()
@@ -216,7 +217,7 @@ class Feeds:
 
     async def _save(self, rank: Rank, feed: ZmqFeed, path: Path) -> None:
         mirror, position = feed.sink.mirror, feed.position
-        if position is None or feed.is_amid_batch or position == self._saved.get(rank):
+        if position is None or feed.is_amid_batch or (position, mirror.epoch) == self._saved.get(rank):
             return
         if mirror.is_hybrid:  # restored without their states, its blocks would all look usable
             return
@@ -237,7 +238,7 @@ class Feeds:
             await asyncio.to_thread(snapshots.write, path, state, parts)
         except OSError as error:
             _log.warning("The snapshot %s cannot be written: %s.", path, error.strerror)
-        self._saved[rank] = position
+        self._saved[rank] = position, epoch
 
     async def _discard_snapshot(self, rank: Rank) -> None:
         """Of a rank that has gone, unless another has taken its name."""

@@ -12,6 +12,7 @@ from adp_router.cache.mirror import MatchRule, Mirror
 from adp_router.cache.table import NO_LANE, BlockTable
 from adp_router.config.schema import MAX_RANKS, EndpointConfig, PoolConfig
 from adp_router.fleet.arms import lay_out_arms
+from adp_router.fleet.drains import Drains, covers
 from adp_router.fleet.health import STALLED, Event, Health, Outage, State
 from adp_router.fleet.lockstep import conclude
 from adp_router.fleet.ranks import GONE, LOAD_NAMES, MIN_MATCH_BLOCK_SIZE, Endpoint, Rank, Server
@@ -22,7 +23,8 @@ from adp_router.reuse.stores import Stores
 _Value = TypeVar("_Value")
 
 _MAX_ADAPTERS = 4096
-_NEVER_COLD = (Outage.STARTING, Outage.DRAINED)  # a rank that comes up from these needs no slow start
+_NEVER_COLD = (Outage.STARTING, Outage.DRAINED, Outage.PAUSED)  # a rank that comes up from these needs no slow start
+_RESTING = (Outage.PAUSED, Outage.ASLEEP)
 
 
 class Fleet:
@@ -38,6 +40,8 @@ class Fleet:
         """The router puts its own here."""
         self.reuse: Reuse | None = None
         self.split: Split | None = None
+        self.drains: Drains = {}
+        self.is_paused = False
         self.endpoints = [self.new_endpoint(entry) for entry in config.endpoints if entry.discover is None]
         self.watchers: list[Callable[[], None]] = []
         """Called after each refresh."""
@@ -99,9 +103,10 @@ class Fleet:
             server.adapters, endpoint.adapters = loaded, _latest(endpoint.adapters | added)
             self.refresh()
 
-    def set_drained(self, rank: Rank, *, is_drained: bool) -> None:
-        rank.health.take(Event.DRAIN if is_drained else Event.RESUME, self.clock())
-        self.refresh_health()
+    def set_service(self, drains: Drains, *, is_paused: bool) -> None:
+        if (drains, is_paused) != (self.drains, self.is_paused):
+            self.drains, self.is_paused = drains, is_paused
+            self.refresh_health()
 
     def forget_learned(self, rank: Rank) -> None:
         self.table.clear(rank.learned_lane)
@@ -150,10 +155,16 @@ class Fleet:
         up = self._mask(lambda rank: rank.health.is_up)
         kept = up & self._mask(lambda rank: rank.health.state is not State.EJECTED)
         self.available: BoolArray = kept if kept.any() else up
-        for side in () if self.split is None else (self.split.prefills, self.split.decodes):
+        sides = () if self.split is None else (self.split.prefills, self.split.decodes)
+        for side in sides:
             if not (kept & side).any():
                 self.available = self.available | (up & side)
         self.is_ready = bool(self.available.any())
+        resting = self._mask(lambda rank: rank.health.reason in _RESTING)
+        self.is_resting = self.is_paused or any(
+            (resting & side).any() and not (up & side).any() for side in (np.True_, *sides)
+        )
+        """It is paused, or its engines are, so a request that finds no rank should wait for one."""
         self.restricted = [rank for rank in self.ranks if up[rank.index] and rank.health.state is not State.SERVING]
         """Those that are up, but not in full service."""
         for watcher in self.watchers:
@@ -176,7 +187,12 @@ class Fleet:
         for rank in self.ranks:
             outages = rank.endpoint.outage, of_replica.get(rank.endpoint.replica), rank.report
             rank.outage = min(filter(None, outages), key=lambda outage: outage not in STALLED, default=None)
-            if rank.outage is not None:
+            if self.is_paused and (rank.outage is None or rank.outage in STALLED):
+                rank.outage = Outage.PAUSED  # SGLang's health check does not answer meanwhile
+            rank.health.take(Event.DRAIN if covers(self.drains, rank) else Event.RESUME, now_s)
+            if rank.outage is Outage.PAUSED:
+                rank.health.take(Event.PAUSE, now_s)
+            elif rank.outage is not None:
                 rank.health.take(Event.LOST, now_s, rank.outage)
             else:
                 event = Event.FOUND_AT_START if rank.health.reason in _NEVER_COLD else Event.FOUND

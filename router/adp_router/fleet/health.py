@@ -16,6 +16,7 @@ class State(StrEnum):
     TRIAL = auto()
     """It was avoided or ejected, and now gets one request at a time."""
     DRAINED = auto()
+    PAUSED = auto()
 
 
 class Event(Enum):
@@ -28,6 +29,7 @@ class Event(Enum):
     EXPIRE = auto()
     DRAIN = auto()
     RESUME = auto()
+    PAUSE = auto()
 
 
 class Outage(StrEnum):
@@ -45,12 +47,13 @@ class Outage(StrEnum):
     DRAINED = auto()
     ABSENT = auto()
     REPORTED_DOWN = auto()
+    PAUSED = auto()
 
 
 STALLED = frozenset({Outage.FROZEN, Outage.SIBLING_FROZEN, Outage.ASLEEP})
 """Nothing will end the requests that such a rank has."""
 
-_OUT_OF_SERVICE = {Event.LOST: State.DOWN, Event.DRAIN: State.DRAINED}
+_OUT_OF_SERVICE = {Event.LOST: State.DOWN, Event.DRAIN: State.DRAINED, Event.PAUSE: State.PAUSED}
 _IN_SERVICE = {**_OUT_OF_SERVICE, Event.AVOID: State.AVOIDED, Event.EJECT: State.EJECTED}
 _NEXT = {
     State.DOWN: {**_OUT_OF_SERVICE, Event.FOUND: State.WARMING, Event.FOUND_AT_START: State.SERVING},
@@ -60,8 +63,9 @@ _NEXT = {
     State.EJECTED: {**_OUT_OF_SERVICE, Event.CLEAR: State.WARMING, Event.EXPIRE: State.TRIAL},
     State.TRIAL: {**_IN_SERVICE, Event.CLEAR: State.WARMING},
     State.DRAINED: {Event.RESUME: State.DOWN},
+    State.PAUSED: {**_OUT_OF_SERVICE, Event.FOUND_AT_START: State.SERVING},
 }
-_OWN_REASON = {State.WARMING: "slow_start", State.SERVING: None, State.DRAINED: "drained"}
+_OWN_REASON = {State.WARMING: "slow_start", State.SERVING: None, State.DRAINED: "drained", State.PAUSED: "paused"}
 
 
 @dataclass(slots=True)
@@ -74,7 +78,7 @@ class Health:
 
     @property
     def is_up(self) -> bool:
-        return self.state not in (State.DOWN, State.DRAINED)
+        return self.state not in (State.DOWN, State.DRAINED, State.PAUSED)
 
     @property
     def is_set_aside(self) -> bool:

@@ -119,14 +119,18 @@ class Reuse:
         """Nothing that the rank's events have said holds any longer. The fleet must be refreshed."""
         self._drop_groups(rank)
         self._hybrid.discard(rank)
-        if (tiers := self._tiers.pop(rank, None)) is not None:
-            tiers.close()
-            del self._tier_sizes[rank]
-            self._tier_lanes = {}
+        self._drop_tiers(rank)
 
     def withdraw(self, rank: Rank) -> None:
         """The rank has restarted, and has lost what it published."""
         self._withdraw([rank], [rank])
+
+    def flush(self, rank: Rank) -> None:
+        """Its groups go with its mirror. The fleet must be refreshed."""
+        self._drop_tiers(rank)
+        self.withdraw(rank)
+        if (states := self._states.get(rank)) is not None:
+            states.forget(states.epoch)
 
     def holder(self, rank: Rank) -> str:
         """Pools share the chunk directory, and may give their ranks the same ids."""
@@ -235,6 +239,12 @@ class Reuse:
         if stores.chunks is not None:
             for rank in chunks_of:
                 stores.chunks.forget(self.holder(rank))
+
+    def _drop_tiers(self, rank: Rank) -> None:
+        if (tiers := self._tiers.pop(rank, None)) is not None:
+            tiers.close()
+            del self._tier_sizes[rank]
+            self._tier_lanes = {}
 
     def _drop_groups(self, rank: Rank) -> None:
         if rank in self._groups:

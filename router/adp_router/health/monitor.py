@@ -16,7 +16,7 @@ from adp_router.engines.client import CallError, ShortageError, SilenceError, as
 from adp_router.engines.parts import Contradiction
 from adp_router.fleet.feeds import Feeds
 from adp_router.fleet.fleet import Fleet
-from adp_router.fleet.health import Outage
+from adp_router.fleet.health import STALLED, Outage
 from adp_router.fleet.lockstep import Basis
 from adp_router.fleet.ranks import Endpoint
 from adp_router.health.lockstep import read_signs
@@ -65,6 +65,12 @@ class Monitor:
         self._table_is_doubted = asyncio.Event()
         self._may_be_new = asyncio.Event()
 
+    @property
+    def is_awake(self) -> bool:
+        """It is healthy, and some rank of it neither sleeps nor is paused by its sidecar."""
+        reports = {rank.report for rank in self.endpoint.ranks}
+        return self.endpoint.healthy and bool(reports - {Outage.PAUSED, Outage.ASLEEP})
+
     def doubt_table(self) -> None:
         """A sidecar has refused a request, so its table may have changed."""
         self._table_is_doubted.set()
@@ -100,7 +106,7 @@ class Monitor:
             self.has_checked.set()
             if self.endpoint.healthy and checks % _CHECKS_FOR_EACH_LISTING == 0:
                 # An engine can be replaced between two checks, and discovery can have failed.
-                await asyncio.gather(self._list_adapters(), self._discover())
+                await asyncio.gather(self.list_adapters(), self._discover())
                 await self._learn_part()
             self._warn_of_contradictions()
             await self._follow_events()
@@ -119,6 +125,19 @@ class Monitor:
             await self.check()
             await asyncio.sleep(self.config.interval)
 
+    async def check_now(self) -> None:
+        """The engine has been told to resume, so one good answer is enough."""
+        self._streak = 0 if self.endpoint.healthy else self.config.up_after
+        await self.check()
+
+    async def list_adapters(self) -> None:
+        """A sidecar's table has them too, and is true to its engines once it has been asked for its list."""
+        with suppress(CallError):
+            listed = await self.engine.adapters(self.endpoint.peer_token)
+            self._fleet.add_adapters(self.endpoint, listed, are_all=True)
+            if self.endpoint.has_table:
+                await self._call_health()
+
     async def check(self) -> None:
         endpoint, config = self.endpoint, self.config
         try:
@@ -132,12 +151,14 @@ class Monitor:
         if not endpoint.ranks:
             self._set_outage(outage or Outage.REMOVED)
         elif outage is None:
-            if not endpoint.healthy and self._streak >= (config.up_after if self._was_ever_up else 1):
+            is_doubted = self._was_ever_up and endpoint.outage is not Outage.ASLEEP
+            if not endpoint.healthy and self._streak >= (config.up_after if is_doubted else 1):
                 await self._admit()
         elif not endpoint.healthy:
             self._set_outage(outage)
         elif self._streak >= config.down_after or outage is Outage.ASLEEP:
-            _log.warning("Endpoint %s is down: %s.", endpoint.name, problem)
+            level = logging.INFO if self._fleet.is_paused and outage in STALLED else logging.WARNING
+            _log.log(level, "Endpoint %s is down: %s.", endpoint.name, problem)
             for rank in endpoint.ranks:
                 self._fleet.forget_learned(rank)
             self._set_outage(outage)
@@ -251,10 +272,10 @@ class Monitor:
 
     async def _greet(self) -> None:
         token = self.endpoint.peer_token
-        await asyncio.gather(self._prepare_probe(self.endpoint), self._list_adapters())
+        await asyncio.gather(self._prepare_probe(self.endpoint), self.list_adapters())
         # A sidecar shows its table, and its models if it has tenants, only to a peer.
         if self.endpoint.peer_token != token:
-            await self._list_adapters()
+            await self.list_adapters()
             with suppress(CallError):
                 await self._call_health()
 
@@ -279,11 +300,6 @@ class Monitor:
             message = "Endpoint %s reports %d rank(s), but is configured with %d."
             _log.warning(message, endpoint.name, facts.ranks, endpoint.config.ranks)
         self._fleet.refresh()
-
-    async def _list_adapters(self) -> None:
-        with suppress(CallError):
-            listed = await self.engine.adapters(self.endpoint.peer_token)
-            self._fleet.add_adapters(self.endpoint, listed, are_all=True)
 
     async def _follow_events(self) -> None:
         await self._feeds.follow(self.endpoint, self.engine.client, self._facts.event_sources)

@@ -7,10 +7,12 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from ssl import SSLContext
 from typing import NamedTuple
 
 from adp_policies.settings import Location
+from adp_router.config.document import stamp_of
 from adp_router.config.salts import Release
 from adp_router.config.schema import Config, PoolConfig
 from adp_router.config.tls import EndpointTls, ListenerTls, TlsError
@@ -108,9 +110,9 @@ class HttpWorker:
         loaded: dict[object, PromptReader] = {}
         readers = {}
         for at, pool in enumerate(config.pools):
-            key = pool.name, pool.dialect, pool.tokenizer, pool.chat_template, repr(pool.chat_template_kwargs)
-            earlier = None if pool.chat_template else self._loaded.get(key)  # a template's file may have changed
-            readers[pool.name] = loaded[key] = earlier or await self._load_reader(pool, at)
+            stamp = None if pool.chat_template is None else await asyncio.to_thread(stamp_of, Path(pool.chat_template))
+            key = pool.name, pool.dialect, pool.tokenizer, pool.chat_template, stamp, repr(pool.chat_template_kwargs)
+            readers[pool.name] = loaded[key] = self._loaded.get(key) or await self._load_reader(pool, at)
         self._loaded = loaded
         return Prepared(Intake(config, self._scheduler, readers, peer_tokens), certificates)
 

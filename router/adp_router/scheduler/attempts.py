@@ -41,6 +41,11 @@ class Attempts:
         self.pool = pool
         self.entry = None if pool.trial is None else pool.trial.enter(self.request, job, pool.unix_s)
 
+    def forgive_pause(self) -> tuple[Failure, ...]:
+        """The ranks that turned it away because they slept are as good as any now. Gives the other failures."""
+        self.failures = tuple(one for one in self.failures if one.result not in (Result.REFUSED, Result.RECALLED))
+        return self.failures
+
     def running(self) -> list[Job]:
         """The jobs that a rank is working on."""
         is_prefilling = self.prefill is not None and self.prefill is not self.job and self.prefill_usage is None

@@ -24,9 +24,10 @@ from adp_router.dispatch.jobs import Job, Lease
 from adp_router.engines.client import CallError, Client
 from adp_router.engines.registry import ENGINES
 from adp_router.experiments.shadow import Shadow
+from adp_router.fleet.drains import Drains
 from adp_router.fleet.feeds import Feeds
 from adp_router.fleet.fleet import Fleet
-from adp_router.fleet.health import Outage
+from adp_router.fleet.health import Outage, State
 from adp_router.fleet.ranks import Endpoint
 from adp_router.health.monitor import Monitor
 from adp_router.health.outliers import Failure, OutlierDetector
@@ -40,6 +41,7 @@ from adp_router.observe.audit import Audit
 from adp_router.peer import table
 from adp_router.probe.prober import Prober
 from adp_router.prompts.apis import Api
+from adp_router.scheduler.pausing import PauseQueue
 from adp_router.scheduler.queue import Queue
 from adp_router.scheduler.trials import Trial, terms_of
 from adp_router.telemetry.metrics import Metrics
@@ -85,6 +87,7 @@ class Pool:
         self.dispatcher = Dispatcher(fleet, Random())
         self.prober = Prober(fleet, shared.session, shared.router_id, shared.metrics, shared.clock)
         self.queue = Queue(self.dispatcher, self.prober, settings.limits.queue, settings.timeouts.queue, shared.clock)
+        self.paused = PauseQueue(fleet)
         self.audit = Audit(fleet, shared.metrics)
         self.outliers = OutlierDetector(fleet, settings.health, self._count_ejection)
         self.silence = SilenceDetector(fleet, self.outliers)
@@ -102,6 +105,10 @@ class Pool:
     def monitors(self) -> list[Monitor]:
         return list(self._monitor_of.values())
 
+    @property
+    def waiting_requests(self) -> int:
+        return len(self.dispatcher.waiting) + len(self.paused)
+
     def configure(self, config: PoolConfig, settings: Config, contexts: Mapping[EndpointTls, SSLContext]) -> None:
         self._settings, self._contexts = settings, contexts
         has_new_terms = terms_of(config) != terms_of(self.fleet.config)
@@ -114,6 +121,7 @@ class Pool:
 
     def vacate(self) -> None:
         """Requests that run go on to their end, and those that wait are refused."""
+        self.fleet.is_paused = False
         self._discovery.configure(())
         self._set_endpoints()
 
@@ -141,7 +149,10 @@ class Pool:
     def listing(self) -> Listing:
         fleet = self.fleet
         self._table = table.write(fleet, self._shared.router_id, self._table)
-        is_ready = fleet.is_ready and not self._is_looking
+        is_paused = fleet.is_paused or (
+            fleet.is_resting and any(rank.health.state is State.PAUSED for rank in fleet.ranks)
+        )
+        is_ready = (fleet.is_ready or is_paused) and not self._is_looking  # its requests wait, so they should come
         stalled = [rank.is_stalled for rank in fleet.ranks if rank.outage is None or rank.is_stalled]
         is_frozen = bool(stalled) and all(stalled)
         config, protocol = fleet.config, fleet.split and fleet.split.name
@@ -156,6 +167,17 @@ class Pool:
             address = Address(config.url, config.api_key, config.tls_in_use, endpoint.is_sidecar, endpoint.peer_token)
             self._addresses[endpoint] = address
         return address
+
+    def present_drains(self, drains: Drains) -> Drains:
+        """Less those of endpoints that have gone, once it is known which have."""
+        if self._is_looking:
+            return drains
+        return {one.name: drain for one in self.fleet.endpoints if (drain := drains.get(one.name)) and drain.is_of(one)}
+
+    async def list_adapters(self) -> None:
+        """Ask the endpoints now. A server that lacked an adapter may have it by now."""
+        await asyncio.gather(*(monitor.list_adapters() for monitor in self.monitors))
+        self.outliers.missing.clear()
 
     def note_failure(self, job: Job, lease: Lease, result: Result) -> Failure:
         """A front judges the ranks that it chooses, so its sidecar does not."""

@@ -78,6 +78,10 @@ class Scheduler(Pools):
                 await pool.queue.lease(job)
                 return placement_of(attempts, job, self.telemetry, self._clock())
             except RefusedError as error:
+                if error.code == "no_healthy_rank" and tries_left and pool is not None and pool.paused.takes(request):
+                    await pool.paused.wait(request, self.config.limits.queue, self.config.timeouts.queue)
+                    failures = () if attempts is None else attempts.forgive_pause()
+                    continue
                 has_changed = pool is not None and pool.fleet.layout != layout
                 if (
                     error.code not in _CURED_BY_CHANGE

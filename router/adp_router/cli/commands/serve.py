@@ -23,6 +23,8 @@ def serve(
     prefill: settings.PrefillOption = None,
     decode: settings.DecodeOption = None,
     protocol: settings.ProtocolOption = None,
+    empty: Annotated[bool, typer.Option("--empty", help="Start with no endpoints, and add them later.")] = False,
+    state: Annotated[str | None, typer.Option(help="A folder that keeps what the admin API changes.")] = None,
     engine: settings.EngineOption = None,
     ranks: settings.RanksOption = None,
     tokenizer: settings.TokenizerOption = None,
@@ -39,7 +41,12 @@ def serve(
         endpoints,
         endpoint={"engine": engine, "ranks": ranks},
         pool={"tokenizer": tokenizer, "policy": policy, "transfer": settings.transfer_of(protocol)},
-        top={"listen": listen, "admin": None if admin_listen is None else {"listen": admin_listen}},
+        is_empty=empty,
+        top={
+            "listen": listen,
+            "state": None if state is None else {"folder": state},
+            "admin": None if admin_listen is None else {"listen": admin_listen},
+        },
         roles={"prefill": prefill, "decode": decode},
     )
     for number in (signal.SIGTERM, signal.SIGINT):  # until the router runs, there is nothing to drain

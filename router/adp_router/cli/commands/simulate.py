@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from adp_policies.units import parse_duration
-from adp_router.cli.settings import fail
+from adp_router.cli.settings import duration_of, fail
 from adp_router.config.document import ConfigError
 from adp_router.config.schema import MAX_RANKS
 
@@ -86,7 +85,7 @@ def simulate(
         fail("Give either --trace FILE or --workload NAME, such as --workload chat.", 2)
     if rate is not None and not 1e-6 <= rate <= 1e6:
         fail("--rate: use a number from 0.000001 to 1000000", 2)
-    if (jitter_s := _seconds("--jitter", jitter)) > _MAX_JITTER_S:
+    if (jitter_s := duration_of("--jitter", jitter)) > _MAX_JITTER_S:
         fail("--jitter: use at most 24h", 2)
     if users and (rate is not None or jitter_s):
         option = "--jitter" if jitter_s else "--rate"
@@ -95,7 +94,7 @@ def simulate(
         fail("--closed-loop starts a trace's sessions at their timestamps; for a workload, give --users N", 2)
     if splits and report is not None:
         fail("--report is of one fleet; leave it out, or give --prefill-ranks N in place of --splits", 2)
-    limits_s = _seconds("--slo-ttft", slo_ttft), _seconds("--slo-token", slo_token)
+    limits_s = duration_of("--slo-ttft", slo_ttft), duration_of("--slo-token", slo_token)
     if report is not None:
         _check_report(report, [*(trace or ()), Path(fleet), *map(Path, policy or ())])
 
@@ -159,13 +158,6 @@ def _check_sessions(offer: "Offer", users: int | None, *, is_trace: bool) -> Non
         fail("--closed-loop: no session of this trace has a second turn; give its lines a session_id and a delay", 2)
     if not offer.is_closed and sessions < len(arrivals):
         print("This trace has sessions. With --closed-loop, each turn waits for the reply before it.", file=sys.stderr)
-
-
-def _seconds(option: str, text: str) -> float:
-    try:
-        return parse_duration(text)
-    except ValueError as error:
-        fail(f"{option}: {error}", 2)
 
 
 def _check_report(report: Path, inputs: list[Path]) -> None:

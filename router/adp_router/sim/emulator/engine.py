@@ -35,6 +35,22 @@ class Engine:
         self._publish = publish
         self._origin = time.monotonic()
         self._wakeup: asyncio.Handle | None = None
+        self.holds: set[object] = set()
+        """While there is one, new requests wait."""
+        self._released = asyncio.Event()
+
+    def hold(self, reason: object) -> None:
+        self.holds.add(reason)
+        self._released.clear()
+
+    def release(self, reason: object) -> None:
+        self.holds.discard(reason)
+        if not self.holds:
+            self._released.set()
+
+    async def await_release(self) -> None:
+        while self.holds:
+            await self._released.wait()
 
     def least_loaded(self) -> int:
         return min(range(len(self.ranks)), key=lambda rank: len(self.ranks[rank].active))

@@ -115,7 +115,7 @@ class Publisher:
             "parent_block_hash": generation.keys[first - 1] if first else None,
             "token_ids": generation.tokens[first * size : end * size],
             "block_size": size,
-            "lora_id": self._adapters.index(adapter) + 1 if adapter else None,
+            "lora_id": self._adapters.index(adapter) + 1 if adapter in self._adapters else None,
             "medium": "GPU",
             "lora_name": adapter,
             "extra_keys": [

@@ -3,7 +3,7 @@
 import asyncio
 import base64
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -22,6 +22,7 @@ from adp_router.sim.emulator.bodies import (
     TokenizeBody,
     TransferParams,
 )
+from adp_router.sim.emulator.controls import Controls
 from adp_router.sim.emulator.engine import Engine
 from adp_router.sim.emulator.errors import ApiError, answer_errors, json_reply, parse
 from adp_router.sim.emulator.events import Publisher
@@ -60,7 +61,7 @@ class Routes:
         publisher: Publisher | None,
         connector: Connector | None,
         model: str,
-        adapters: Sequence[str],
+        adapters: list[str],
         only_rank: int | None,
     ) -> None:
         """With `only_rank`, that rank serves every request, and the metrics are its own."""
@@ -78,7 +79,7 @@ class Routes:
         app.router.add_post("/v1/completions", partial(self._generate, CompletionBody))
         app.router.add_post("/v1/probe", self._probe)
         app.router.add_post("/tokenize", self._tokenize)
-        app.router.add_post("/reset_prefix_cache", self._reset)
+        Controls(self._engine, self._adapters).add_to(app.router)
         app.router.add_get("/health", self._health)
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/metrics", self._metrics)
@@ -101,6 +102,7 @@ class Routes:
                 raise
             return web.Response(body=event(error.body) + DONE, headers=_EVENT_STREAM)
         reply = Reply(body, generation)
+        await self._engine.await_release()
         with self._engine.running(generation, rank):
             if body.stream:
                 stream = web.StreamResponse(headers={**_EVENT_STREAM, RANK_HEADER: str(rank)})
@@ -195,10 +197,6 @@ class Routes:
 
         tokens = await _read(request, tokenize)
         return json_reply({"count": len(tokens), "max_model_len": MAX_MODEL_LEN, "tokens": tokens, "token_strs": None})
-
-    async def _reset(self, request: web.Request) -> web.Response:
-        emptied = [self._engine.replica.reset_cache(rank) for rank in range(self._spec.ranks)]
-        return json_reply({"success": all(emptied)})
 
     async def _health(self, request: web.Request) -> web.Response:
         return web.Response()

@@ -76,7 +76,7 @@ class Emulator:
         self.model = model
         self.role = role
         self._clock = clock
-        self._adapters = tuple(adapters)
+        self._adapters = list(adapters)
         self._speed = speed
         self._address = HostPort(host, port)
         self._rank_addresses = [HostPort(host, 0)] * (self.spec.ranks if rank_ports else 0)
