@@ -67,8 +67,8 @@ async def test_the_manual_lists_every_field_of_the_log_line(router):
 
 async def test_the_manual_lists_every_admin_route_with_its_token(router):
     listed = {re.sub(r"\{.*", "*", routes[0]): token for routes, token, _ in table_rows("Admin routes")}
-    routes = router.router._admin._routes.items()
-    assert listed == {f"{route.method} {path}": route.kind.replace("open", "none") for path, route in routes}
+    routes = [(path, *entry) for path, methods in router.router._admin._routes.items() for entry in methods.items()]
+    assert listed == {f"{method} {path}": route.kind.replace("open", "none") for path, method, route in routes}
 
 
 def queries():

@@ -44,6 +44,7 @@ def wait_for(condition):
 class Process:
     def __init__(self, command, port, log, **environment):
         self.url = f"http://127.0.0.1:{port}"
+        self.health_url = f"{self.url}/health"
         self.log = log
         self._command = command
         self._environment = os.environ | {"PORT": str(port), **environment}
@@ -80,7 +81,7 @@ class Process:
 
     def _is_healthy(self):
         with suppress(OSError):
-            return fetch(f"{self.url}/health") is not None
+            return fetch(self.health_url) is not None
 
 
 class Router(Process):

@@ -21,7 +21,9 @@ PAGE = (ROOT / "docs" / "interface.md").read_text()
 
 
 def test_every_command_and_every_error_code_of_the_public_listener_is_listed():
-    sources = [path for path in (ROOT / "router").rglob("*.py") if path.parent.name not in ("admin", "lmcache")]
+    sources = [
+        path for path in (ROOT / "router").rglob("*.py") if path.parent.name not in ("admin", "control", "lmcache")
+    ]
     codes = {code for path in sources for code in re.findall(r'\b[45]\d\d,\s*"(\w+)",\s*[f"m]', path.read_text())}
     names = {*typer.main.get_command(app).commands, *codes}
     assert len(codes) > 20

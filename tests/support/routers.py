@@ -86,11 +86,24 @@ class Client:
     async def complete(self, prompt, headers=None, **fields):
         return await self.post({"model": "emulated", "prompt": prompt, "max_tokens": 1, **fields}, headers=headers)
 
-    async def admin(self, route, body=None, headers=None):
-        method = "GET" if body is None else "POST"
+    async def admin(self, route, body=None, headers=None, method=None):
+        method = method or ("GET" if body is None else "POST")
         return await self.call(
             method, self.admin_url + route, body, self._admin_headers if headers is None else headers
         )
+
+    async def put(self, endpoint, url, **keys):
+        return await self.admin(f"/v1/endpoints/{endpoint}", {"url": url, **keys}, method="PUT")
+
+    async def remove(self, name):
+        return await self.admin(f"/v1/endpoints/{name}", method="DELETE")
+
+    async def endpoints(self, field="state"):
+        return {one["name"]: one[field] for one in (await self.admin("/v1/endpoints")).json["endpoints"]}
+
+    async def broadcast(self, what, body=None, **keys):
+        """`what` is a path or an action."""
+        return await self.admin("/v1/broadcast", {"path" if "/" in what else "action": what, "body": body, **keys})
 
     async def ranks(self):
         return {rank["id"]: rank for rank in (await self.admin("/v1/ranks")).json["ranks"]}

@@ -41,7 +41,7 @@ class Gauges(Collector):
         by_route = GaugeMetricFamily("adp_audit_route_drift", "The same for each API.", labels=["pool", "route"])
         pin = GaugeMetricFamily("adp_audit_pin_ignored", "1 while blocks turn up on other ranks.", labels=["pool"])
         for pool in self._scheduler.pools:
-            waiting.add_metric([pool.fleet.name], len(pool.dispatcher.waiting))
+            waiting.add_metric([pool.fleet.name], pool.waiting_requests)
             drifts = {route: one.cause is not None for route, one in pool.audit.of_route.items()}
             drift.add_metric([pool.fleet.name], drifts[Api.CHAT.value] or drifts[Api.COMPLETIONS.value])
             for route, is_drifting in drifts.items():

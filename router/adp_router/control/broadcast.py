@@ -95,11 +95,10 @@ class Broadcaster:
 async def _flush(pool: Pool, order: Order) -> _Results:
     epochs = flushing.epochs_of(pool)
     results = await _call_all(pool, order)
-    flushed = list(_reached(results))
-    for monitor in flushed:
+    for monitor in _reached(results):
         flushing.forget_cache(pool, monitor.endpoint, epochs)
-    if not pool.fleet.is_paused:
-        await asyncio.gather(*(flushing.make_publish(pool, monitor) for monitor in flushed if monitor.is_awake))
+    if not pool.fleet.is_paused:  # an engine that has failed may still have flushed some of its ranks
+        await asyncio.gather(*(flushing.make_publish(pool, monitor) for monitor in results if monitor.is_awake))
     await pool.feeds.save()
     return results
 
