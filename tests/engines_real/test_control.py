@@ -60,7 +60,7 @@ def test_a_training_step_loses_no_request_and_leaves_no_old_hit(name, tmp_path, 
     setup, rng = SETUPS[name]._replace(has_development_routes=True), Random(1)
     weights = os.fspath(ENGINES / "models" / f"tiny-{setup.model}")
     pool = {"model": MODEL, "tokenizer": weights, "chat_template": os.fspath(TEMPLATE)}
-    chats = [Chat(MODEL, messages=[asked(words(rng, 150))]) for _ in range(6)]
+    chats = [Chat(MODEL, f"salt-{number}", messages=[asked(words(rng, 150))]) for number in range(6)]
     router = Router(tmp_path, 18300, pool, state={"folder": "state"}, health={"interval": "1s", "timeout": "3s"})
     router.health_url = f"{router.admin_url}/healthz"  # an empty router is alive, but not ready
 

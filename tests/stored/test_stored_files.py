@@ -133,3 +133,14 @@ async def test_a_snapshot_gives_a_router_its_blocks_in_their_scopes(tmp_path):
             ]
             assert found == [[48, 0, 0], [0, 32, 0], [0, 0, 16]]
             assert not (await router.ranks())["a/0"]["partial"]
+
+
+async def test_a_state_keeps_its_changes_drains_and_pause(tmp_path):
+    shutil.copytree(STORED / "0.2.0" / "state", tmp_path, dirs_exist_ok=True)
+    pools = written(STORED / "0.2.0" / "router.yaml")["pools"]
+    async with running(pools=pools, state={"folder": str(tmp_path)}, wait=False) as router:
+        drained = {name: rank["state"] == "drained" for name, rank in (await router.ranks()).items()}
+        assert drained == {"b/0": True, "c/0": False, "c/1": True}
+        assert await router.endpoints("arm") == {"b": "control", "c": "canary"}
+        fleet = router.router.scheduler.pools[0].fleet
+        assert (fleet.is_paused, fleet.endpoints[1].config.api_key) == (True, "sample-key")
