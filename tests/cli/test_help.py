@@ -9,12 +9,13 @@ from typer.testing import CliRunner
 
 from adp_router.cli.main import app
 
-COMMANDS = get_command(app).commands
+TOP = get_command(app).commands
+COMMANDS = TOP | {f"endpoint {name}": command for name, command in TOP["endpoint"].commands.items()}
 
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_help_has_an_example_whose_options_exist(name):
-    result = CliRunner().invoke(app, [name, "--help"])
+    result = CliRunner().invoke(app, [*name.split(), "--help"])
     assert result.exit_code == 0
     assert re.search(rf"Examples?:\s+adp-router {name}\b", result.stdout)
     options = {option for parameter in COMMANDS[name].params for option in (*parameter.opts, *parameter.secondary_opts)}

@@ -27,7 +27,7 @@ endpoint = typer.Typer(
 
     A change needs an admin token, if tokens are set.
 
-    Example: adp-router endpoint add a http://127.0.0.1:8000 --wait 10m
+    Example: adp-router endpoint add a http://127.0.0.1:8000
     """
 )
 
