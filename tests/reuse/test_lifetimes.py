@@ -1,5 +1,7 @@
 """What is known of a rank's reuse lasts as long as it is true, and counts only where it can be used."""
 
+import pytest
+
 from tests.reuse.test_routing import (
     LAYERS,
     PROMPT,
@@ -109,3 +111,21 @@ async def test_a_hybrid_rank_gets_no_credit_for_tiers_after_its_cache_is_emptied
         await shows(router, "matched_tokens", [0, 0])
         await until(lambda: router.metric("adp_kv_events_total", rank="b/0"))
         assert await seen(router, "cpu_tokens") == [0, 64]
+
+
+@pytest.mark.parametrize("calls", [["flush"], ["pause", "resume"]])
+async def test_tiers_go_with_a_flush_or_a_pause_and_do_not_return_with_a_replay(calls):
+    held = PROMPT[:64]
+    async with Stub() as engine, Publisher() as events:
+        endpoint, pool = {"url": engine.url, "cache": events.cache}, {"model": "emulated"}
+        async with running(endpoint, pool=pool) as router:
+            await events.subscribed()
+            await events.publish(attention(held), offloaded(held, "CPU"), removed(held))
+            await shows(router, "cpu_tokens", [64])
+            for call in calls:
+                await router.broadcast(call)
+            assert await seen(router, "cpu_tokens") == [0]
+            await events.publish(CLEARED, attention(PROMPT[:32]))
+        async with running(endpoint, pool=pool) as router:
+            await shows(router, "matched_tokens", [32])
+            assert await seen(router, "cpu_tokens") == [0]

@@ -74,8 +74,6 @@ class Broadcaster:
                         await asyncio.sleep(_IDLE_POLL_S)
             order = order.model_copy(update={"timeout": max(until_s - loop.time(), _IDLE_POLL_S)})
         results = await _call_all(pool, order)
-        for monitor in _reached(results):
-            flushing.forget_what_was_sent(pool, monitor.endpoint)  # new weights are coming
         every = [result for its in results.values() for result in its]
         if every and not was_paused and all(result.status is not None and not result.ok for result in every):
             await self._keeper.pause(pool, is_paused=False)  # one that has not answered may yet pause
@@ -86,6 +84,8 @@ class Broadcaster:
         results = await _call_all(pool, order)
         await asyncio.gather(*(monitor.check_now() for monitor in pool.monitors))
         awake = [monitor for monitor in _reached(results) if monitor.is_awake]
+        if pool.fleet.is_paused:  # vLLM's pause empties its caches, as do SGLang's new weights
+            flushing.forget(pool, {monitor.endpoint for monitor in awake}, {})
         await asyncio.gather(*(flushing.make_publish(pool, monitor) for monitor in awake))
         if awake or not results or order.action is not None:
             await self._keeper.pause(pool, is_paused=False)
@@ -93,10 +93,9 @@ class Broadcaster:
 
 
 async def _flush(pool: Pool, order: Order) -> _Results:
-    epochs = flushing.epochs_of(pool)
+    epochs = flushing.epochs_of(pool.fleet.ranks)
     results = await _call_all(pool, order)
-    for monitor in _reached(results):
-        flushing.forget_cache(pool, monitor.endpoint, epochs)
+    flushing.forget(pool, {monitor.endpoint for monitor in _reached(results)}, epochs)
     if not pool.fleet.is_paused:  # an engine that has failed may still have flushed some of its ranks
         await asyncio.gather(*(flushing.make_publish(pool, monitor) for monitor in results if monitor.is_awake))
     await pool.feeds.save()

@@ -1,6 +1,7 @@
 """What the router forgets when an engine has emptied its cache."""
 
 import asyncio
+from collections.abc import Iterable
 from contextlib import suppress
 
 from adp_router.cache.mirror import Mirror
@@ -14,27 +15,25 @@ _EVENTS_WAIT_S = 0.25
 _EVENTS_POLL_S = 0.01
 
 
-def epochs_of(pool: Pool) -> dict[Mirror, int]:
-    return {rank.mirror: rank.mirror.epoch for rank in pool.fleet.ranks if rank.mirror is not None}
+def epochs_of(ranks: Iterable[Rank]) -> dict[Mirror, int]:
+    return {rank.mirror: rank.mirror.epoch for rank in ranks if rank.mirror is not None}
 
 
-def forget_what_was_sent(pool: Pool, endpoint: Endpoint) -> None:
-    for rank in endpoint.ranks:
-        pool.fleet.forget_learned(rank)
-    for job in pool.dispatcher.leased:
-        if job.lease is not None and job.lease.rank.endpoint is endpoint:
-            job.lease.outlived_cache = True
+def forget(pool: Pool, endpoints: set[Endpoint], epochs: dict[Mirror, int]) -> None:
+    """What was learned and what lies in other tiers, as no event withdraws those, and the mirrors of `epochs`.
 
-
-def forget_cache(pool: Pool, endpoint: Endpoint, epochs: dict[Mirror, int]) -> None:
-    """A mirror that has been emptied since `epochs` has heard of the flush, and holds only what came after it."""
+    A mirror that has been emptied since its epoch has heard of the flush, and holds only what came after it.
+    """
     fleet = pool.fleet
-    forget_what_was_sent(pool, endpoint)
-    for rank in endpoint.ranks:
+    for rank in (rank for endpoint in endpoints for rank in endpoint.ranks):
+        fleet.forget_learned(rank)
         if rank.mirror is not None and rank.mirror.epoch == epochs.get(rank.mirror):
             rank.mirror.forget(partial=False)
         if fleet.reuse is not None:
             fleet.reuse.flush(rank)
+    for job in pool.dispatcher.leased:
+        if job.lease is not None and job.lease.rank.endpoint in endpoints:
+            job.lease.outlived_cache = True
     fleet.refresh()
 
 
@@ -47,7 +46,7 @@ async def make_publish(pool: Pool, monitor: Monitor) -> None:
     ranks = [rank for rank in endpoint.ranks if _is_mirrored(rank) and _serves_whole(fleet, rank)]
     if endpoint.config.engine != "vllm" or not ranks:
         return
-    epochs = {rank.mirror: rank.mirror.epoch for rank in ranks if rank.mirror is not None}
+    epochs = epochs_of(ranks)
     await asyncio.gather(*(_step(monitor, rank) for rank in ranks))
     with suppress(TimeoutError):  # the events take another way than the replies, and there may be none
         async with asyncio.timeout(_EVENTS_WAIT_S):

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from adp_router.cache.mirror import Event, Mirror, Removed, Stored
+from adp_router.cache.mirror import Cleared, Event, Mirror, Removed, Stored
 from adp_router.engines.events import ReuseEvent
 
 
@@ -22,13 +22,14 @@ class Sink(NamedTuple):
     on_reuse: Callable[[ReuseEvent], object] = lambda event: True
     """Takes the events of other cache groups and tiers, and says whether it could place them."""
     on_break: Callable[[bool], None] = lambda has_restarted: None
-    """Called when events were missed, or the engine has restarted. Emptying its cache is no break."""
+    """Called when events were missed, or the engine has restarted. A flush is none, unless it is replayed."""
 
 
 class Feed(ABC):
     def __init__(self, sink: Sink) -> None:
         self.sink = sink
         self.is_connected = False
+        self.is_replaying = False
         self.heard_s: float | None = None
         """When events last came, by the monotonic clock."""
 
@@ -60,6 +61,8 @@ class Feed(ABC):
             counts[outcome] = counts.get(outcome, 0) + (event.events if isinstance(event, Removed) else 1)
             if isinstance(event, Stored) and event.adapter is not None:
                 sink.on_adapter(event.adapter)
+            elif self.is_replaying and isinstance(event, Cleared):
+                sink.on_break(False)  # a flush may have emptied the other tiers too, and no event says so
             if time.monotonic() > until_s:
                 is_done = False
                 break

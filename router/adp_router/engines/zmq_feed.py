@@ -186,12 +186,15 @@ class ZmqFeed(Feed):
 
     async def _catch_up(self) -> None:
         for _ in range(_MAX_REPLAYS):
+            self.is_replaying = True
             try:
                 replayed = await self._replay()
             except zmq.ZMQError as error:
                 if not is_shortage(OSError(error.errno, error.strerror)):
                     raise
                 break
+            finally:
+                self.is_replaying = False
             match replayed:
                 case _Replayed.ALL:
                     return
