@@ -27,6 +27,10 @@ def bars_on(route: str, allowed: Collection[str] = ()) -> frozenset[str]:
     """What may not serve a tenant on a route: all of an engine (`llamacpp`), or its old releases (`vllm<0.27.0`)."""
     bars = {engine for engine, routes in UNSALTED_ENGINES.items() if route in routes}
     bars |= {f"{engine}<{since[route]}" for engine, since in SALTED_SINCE.items() if route in since}
+    return still_barred(bars, allowed)
+
+
+def still_barred(bars: Collection[str], allowed: Collection[str]) -> frozenset[str]:
     return frozenset(bar for bar in bars if bar.partition("<")[0] not in allowed)
 
 
