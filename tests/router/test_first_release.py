@@ -101,3 +101,30 @@ async def test_tenants_messages_do_not_reach_a_release_that_drops_the_salt(pair)
             assert (await front.post(body, "/v1/messages", key)).status == 403
             assert (await front.post(body, headers=key)).status == 200
     assert [seen.path for seen in old.seen] == ["/v1/chat/completions"]
+
+
+async def test_an_alias_works_at_whichever_router_knows_of_aliases(released, tmp_path):
+    aliased = {"model": BASE, "aliases": ["prod"]}
+    async with engine() as one:
+        async with serving(tmp_path, configuration(one.url, pool={"model": BASE}), env=released) as sidecar:
+            async with running(through(sidecar), pool=aliased) as front:
+                assert (await front.complete("x", model="prod")).status == 200
+        async with running(one.url, pool=aliased) as sidecar:
+            async with serving(
+                tmp_path, configuration(through(sidecar), pool={"model": "prod"}), env=released
+            ) as front:
+                assert (await front.complete("x", model="prod")).status == 200
+    assert [seen.json["model"] for seen in one.seen] == [BASE, BASE]
+
+
+async def test_a_route_that_only_the_old_router_lists_is_served(released, tmp_path):
+    listing = {"pool": {"model": BASE}, "forward_routes": ["/tokenize"]}
+    async with engine() as one:
+        async with serving(tmp_path, configuration(one.url, **listing), env=released) as sidecar:
+            async with running(through(sidecar), pool={"model": BASE}) as front:
+                assert (await front.post({"model": BASE}, "/tokenize")).status == 200
+                assert (await front.call("GET", f"{front.url}/v1/responses/resp_1")).error_code == "unknown_route"
+                assert await front.is_healthy()
+        async with running(one.url, pool={"model": BASE}) as sidecar:
+            async with serving(tmp_path, configuration(through(sidecar), **listing), env=released) as front:
+                assert (await front.post({"model": BASE}, "/tokenize")).status == 200

@@ -37,8 +37,8 @@ class Survey(NamedTuple):
 
     @property
     def may_be_sidecar(self) -> bool:
-        """A sidecar lists its engine's models, and hides the routes that tell the rest."""
-        return self.engine in ("vllm", "sglang") and self.facts == Facts()
+        """A sidecar tells its engine's models and release, and hides the routes that tell the rest."""
+        return self.engine in ("vllm", "sglang") and self.facts == Facts(version=self.facts.version)
 
 
 class SglangModel(msgspec.Struct):

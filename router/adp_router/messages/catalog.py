@@ -15,6 +15,8 @@ class Model(Struct):
     pool: str
     base: str
     adapter: str | None
+    real_name: str | None = None
+    """What the engines have to be sent, if the name is an alias."""
 
 
 class Listing(NamedTuple):
@@ -39,7 +41,7 @@ class Catalog(NamedTuple):
     is_ready: bool
 
     def resolve(self, name: str | None) -> Model | None:
-        """Find the pool of a model or an adapter. A request that names none goes to the only pool that it can mean."""
+        """Find the pool of a model, an alias or an adapter. No name stands for the only pool that it can mean."""
         if name is None:
             pool = next(iter(self.pools)) if len(self.pools) == 1 else "*"
             return Model(pool, self.pools[pool].model or "", None) if pool in self.pools else None
@@ -47,10 +49,15 @@ class Catalog(NamedTuple):
             return Model(name, name, None)
         base, colon, adapter = name.partition(":")  # SGLang's way to name an adapter
         for pool, listing in self.pools.items():
+            if name in listing.aliases:
+                return Model(pool, pool, None, pool)
+        for pool, listing in self.pools.items():
             if name in listing.adapters:
                 return Model(pool, listing.model or listing.adapters[name], name)
-            if listing.model and listing.dialect == "sglang" and name.startswith(f"{listing.model}:"):
-                return Model(pool, listing.model, name[len(listing.model) + 1 :].strip() or None)
+            for known in (listing.model, *listing.aliases) if listing.model and listing.dialect == "sglang" else ():
+                if name.startswith(f"{known}:"):
+                    rest = name[len(known) :]
+                    return Model(pool, pool, rest[1:].strip() or None, None if known == pool else pool + rest)
         if "*" not in self.pools:
             return None
         if colon and "://" not in name and self.pools["*"].dialect == "sglang":

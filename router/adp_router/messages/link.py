@@ -53,5 +53,8 @@ class SchedulerLink(Protocol):
 
     async def list_models(self, authorization: str | None) -> list[dict[str, Any]]: ...
 
+    async def cors_headers(self, origin: str) -> dict[str, str]:
+        """Those that the engines would put on a reply to a page of this origin."""
+
     async def tokenize(self, pool: str, api: Api, body: dict[str, Any]) -> Sequence[int]:
         """Ask an engine of the pool. Raises `CallError`."""

@@ -8,6 +8,8 @@ from adp_router.config.tls import EndpointTls
 from adp_router.config.transfer import ProtocolName
 
 MAX_TURNS = 32
+ANY_POOL = ""
+"""The pool of an errand that names no model."""
 
 
 class FrontChoice(Struct):
@@ -49,6 +51,8 @@ class PlacementRequest(Struct):
     """What it has that keeps it from being split."""
     leg: Leg | None = None
     """Set if a front has split it, or has chosen not to."""
+    is_errand: bool = False
+    """An engine's HTTP server answers it without the model, so it needs no room on a rank."""
 
 
 class Address(Struct, frozen=True, cache_hash=True):
@@ -106,3 +110,5 @@ class Placement(Struct):
     pairing: Pairing | None = None
     unpaired: str | None = None
     """Why it runs on one rank of a split pool."""
+    errand_pool: str | None = None
+    """Where an errand goes. Its lease charges nothing."""

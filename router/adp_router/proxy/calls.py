@@ -51,7 +51,7 @@ class Caller:
         self.context = context
         self.relay = relay
         self.clock = clock
-        self._may_reuse = context.api is not None  # any other request must not be sent twice, even by mistake
+        self._may_reuse = context.route.is_repeatable  # any other request must not be sent twice, even by mistake
 
     async def make(self, call: Call) -> None:
         """Sends it once at most."""
@@ -85,12 +85,14 @@ class Caller:
     def _plan(self, call: Call) -> Plan:
         context, record, lease = self.context, self.context.record, call.lease
         added = f"x-request-id: {record.id}\r\nx-adp-rank: {lease.rank_id}\r\n"
+        if (family := context.family) is Api.MESSAGES:
+            added += f"request-id: {record.id}\r\n"
         if record.prefill_rank is not None:
             added += f"x-adp-prefill-rank: {record.prefill_rank}\r\n"
         headers = f"{added}x-adp-matched-tokens: {record.matched_tokens}\r\n".encode()
         if lease.held_s and context.peer is not None:
             headers += peer.write_hold(lease.held_s)
-        plan = Plan(headers, self._on_first_token, STREAM_FORMS[context.api], call.rewriter, self.relay.keeps_clients)
+        plan = Plan(headers, self._on_first_token, STREAM_FORMS[family], call.rewriter, self.relay.keeps_clients)
         if call.is_withheld:
             plan.max_withheld_bytes = self.relay.max_body + _MAX_REPLY_BYTES
         if context.wanted.streams or call.body is None:
@@ -116,6 +118,8 @@ class Caller:
         return b"".join(lines)
 
     def _on_first_token(self) -> None:
+        if self.context.wanted.is_errand:
+            return
         record = self.context.record
         record.ttft_s = self.clock() - record.arrived_s
         self.relay.scheduler.first_token(self.context.key)
@@ -135,7 +139,7 @@ class Caller:
         observer, usage = exchange.observer, exchange.observer.result()
         if observer.has_error:
             return Outcome(Result.ERROR)
-        if reply.status != 200:
+        if reply.status != 200 or context.wanted.is_errand:  # a stored response's usage was counted when it was made
             return Outcome(Result.SERVED)
         stored_as = response_id(observer.opening) if context.api is Api.RESPONSES else None
         held_s = peer.read_hold(reply.headers) if lease.address.is_sidecar else 0.0

@@ -10,6 +10,7 @@ from typing import Any
 
 from aiohttp import HttpVersion11, web
 from aiohttp.http import HttpProcessingError
+from aiohttp.http_exceptions import ContentEncodingError
 from aiohttp.web_protocol import RequestHandler
 
 from adp_router.config.values import HostPort
@@ -86,9 +87,10 @@ class _Connection(RequestHandler):
     ) -> web.StreamResponse:
         """aiohttp's own answer is plain text, and quotes the request."""
         super().handle_error(request, status, exc, message)
-        problem = "The request is not valid HTTP, has too large a head, or has an encoding other than gzip or deflate."
-        error = RefusedError(400, "invalid_request", problem)
-        if status != 400:
+        error = RefusedError(400, "invalid_request", "The request is not valid HTTP, or has too large a head.")
+        if isinstance(exc, ContentEncodingError):
+            error = RefusedError(415, "invalid_request", "Send the body plain, or encoded as gzip or deflate.")
+        elif status != 400:
             _log.error("A request failed in the router.", exc_info=exc)
             error = RefusedError(500, "internal_error", "The router failed. Its log says how.")
         reply = refusal(error, None, for_any_api=True)

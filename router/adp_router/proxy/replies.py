@@ -55,7 +55,11 @@ def refusal(
     headers = {"retry-after": str(error.retry_after_s)} if status in (429, 503) else {}
     if status == 401:
         headers["www-authenticate"] = "Bearer"
-    reply = json_reply(body, status, headers | ({"x-request-id": request_id} if request_id else {}))
+    if request_id:
+        headers["x-request-id"] = request_id
+    if request_id and api is Api.MESSAGES:
+        headers["request-id"] = request_id
+    reply = json_reply(body, status, headers)
     if status in (408, 413) or error.code == "router_overloaded":
         reply.force_close()
     return reply

@@ -5,7 +5,7 @@ import httptools
 from adp_router.peer.headers import OURS
 from adp_router.request.headers import HOP_BY_HOP, REQUEST_ID
 
-_DROPPED = HOP_BY_HOP | {REQUEST_ID}
+_DROPPED = HOP_BY_HOP | {REQUEST_ID, b"request-id"}
 
 
 class ReplyParser:

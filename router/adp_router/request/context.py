@@ -12,13 +12,15 @@ from adp_router.peer.headers import FromPeer
 from adp_router.prompts.apis import Api
 from adp_router.request.buffers import BodyReservation
 from adp_router.request.headers import Headers, RawHeaders
-from adp_router.request.isolation import Sealer
+from adp_router.request.responses import Sealer, StoredSealer
 from adp_router.request.rewriting import Rewriter
+from adp_router.request.routes import Route
 from adp_router.request.tenants import Tenant
 from adp_router.request.usage import UsageRemover
 
 KEYS = count()
 """Name requests to the scheduler."""
+_PLAIN = Route()
 
 
 @dataclass(slots=True, eq=False)
@@ -27,9 +29,10 @@ class RequestContext:
 
     record: RequestRecord
     api: Api | None
-    """None for a route that is only forwarded."""
+    """None for a route whose prompt is not read."""
     target: str
     raw_headers: RawHeaders
+    route: Route = _PLAIN
     remote: str | None = None
     """The client's address."""
     key: int = field(default_factory=KEYS.__next__)
@@ -48,16 +51,26 @@ class RequestContext:
     wanted: PlacementRequest = field(init=False)
     removes_usage: bool = False
     sealed_previous: str | None = None
+    """The stored response that it follows or asks for, as its tenant knows it."""
 
     # send
     outcome: Outcome | None = None
     """Of the attempt that is under way, once it is known."""
     is_sent: bool = False
 
+    @property
+    def family(self) -> Api | None:
+        """The API whose errors, events and ids its reply has."""
+        return self.api or self.route.family
+
     def rewriter(self) -> Rewriter | None:
         """A new one for each reply."""
-        if self.tenant is not None and self.api is Api.RESPONSES:
-            return Sealer(self.tenant, self.wanted.previous_response, self.sealed_previous)
+        if self.tenant is not None:
+            stored, sealed = self.wanted.previous_response, self.sealed_previous
+            if self.api is Api.RESPONSES:
+                return Sealer(self.tenant, stored, sealed)
+            if stored and sealed and self.route.names_response:
+                return StoredSealer(self.tenant, stored, sealed)
         return UsageRemover() if self.removes_usage else None
 
     def drop_body(self) -> None:

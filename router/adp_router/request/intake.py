@@ -4,18 +4,20 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from adp_router.cache.keys import Prompt, Scope
+from adp_router.config.salts import still_barred
 from adp_router.config.schema import Config
 from adp_router.config.transfer import ProtocolName
 from adp_router.messages.catalog import Model
 from adp_router.messages.errors import RefusedError
 from adp_router.messages.link import SchedulerLink
-from adp_router.messages.placement import PlacementRequest
+from adp_router.messages.placement import ANY_POOL, PlacementRequest
 from adp_router.messages.record import RequestRecord
 from adp_router.peer import legacy
 from adp_router.peer.headers import BARRED, TOKEN, FromPeer, read_request
 from adp_router.prompts.apis import Api
 from adp_router.prompts.reader import PromptReader
-from adp_router.request import bodies, isolation
+from adp_router.request import bodies, isolation, responses
+from adp_router.request.contents import contents_of, fields_of, model_in, renamed
 from adp_router.request.context import RequestContext
 from adp_router.request.headers import (
     ENGINES_CONVERSATIONS,
@@ -28,6 +30,7 @@ from adp_router.request.headers import (
     sort_headers,
     values_of,
 )
+from adp_router.request.routes import Routes, Tenancy, Way
 from adp_router.request.splitting import prepare_split
 from adp_router.request.tenants import Tenant, Tenants
 from adp_router.request.turns import turns_of
@@ -45,6 +48,9 @@ class Intake:
         self.config = config
         self.readers = readers
         self.tenants = None if config.tenants is None else Tenants(config.tenants)
+        self.routes = Routes(config.forward_routes)
+        allowed = () if config.tenants is None else config.tenants.allow_unsalted
+        self._barred = {path: still_barred(route.bars, allowed) for path, route in self.routes.exact.items()}
         self._scheduler = scheduler
         self._peer_tokens = peer_tokens
         self._pools = {pool.name: pool for pool in config.pools}
@@ -67,24 +73,44 @@ class Intake:
             context.peer = read_request(headers.read)
         if context.peer is not None:
             record.id = context.peer.request_id or record.id
+        elif self.tenants is not None and context.route.tenancy is Tenancy.NO_KEY:
+            context.headers = isolation.confine_preflight(context.raw_headers)
         elif self.tenants is not None:
             self.confine(context, self.tenants.identify(context.raw_headers, context.remote))
 
     def confine(self, context: RequestContext, tenant: Tenant) -> None:
+        """Raises `RefusedError`."""
+        route, target = context.route, context.target
         context.tenant, context.record.tenant, context.target = tenant, tenant.name, context.record.route
+        if route.tenancy is Tenancy.REFUSAL:
+            message = "The router cannot keep tenants apart on this route. See tenants.allow_unsalted."
+            raise RefusedError(403, "isolation_unavailable", message)
+        if route.names_response:
+            context.sealed_previous = responses.id_in(target)
+            context.target = responses.confined_target(route.path, target, tenant)
         context.headers = isolation.confine_headers(context.raw_headers, context.headers.read, tenant)
 
     def is_peer(self, headers: RawHeaders) -> bool:
         return any(is_among(token, self._peer_tokens) for token in values_of(headers, TOKEN)[:1])
 
+    def shows(self, tenant: Tenant, name: str) -> bool:
+        """Whether a listed model exists for the tenant. An alias is as private as what it stands for."""
+        assert self.tenants is not None
+        model = self._scheduler.catalog.resolve(name)
+        return all(self.tenants.may_use(tenant, one) for one in (name, model.real_name if model else None))
+
     async def read(self, context: RequestContext) -> None:
         """From the body, make what the scheduler is asked and what the engine is sent. Raises `RefusedError`."""
         body, peer = context.body or b"", context.peer
+        if not context.route.has_body:
+            self._read_target(context)
+            return
         if peer is not None:
-            body = self._read_from_peer(context, peer, body)
+            body = await self._read_from_peer(context, peer, body)
         else:
             body = await self._read_from_client(context, body)
         wanted = context.wanted
+        wanted.is_errand = context.api is None and context.route.way is Way.ERRAND
         if BARRED in context.headers.read:
             bars = frozenset(context.headers.read[BARRED].decode(errors="replace").split(",")[:_MAX_BARS])
             wanted.barred_engines |= bars if peer is None else legacy.completed_bars(peer.choice, wanted.route, bars)
@@ -94,40 +120,71 @@ class Intake:
             body, context.removes_usage = spliced, True
         context.body = body
 
-    def _read_from_peer(self, context: RequestContext, peer: FromPeer, body: bytes) -> bytes:
+    def follow_errand(self, context: RequestContext, pool: str, rank_id: str) -> None:
+        """It is about to be sent there. A sidecar has to be told which of its pools is meant."""
+        record = context.record
+        record.pool, record.rank, record.matched_tokens = pool, rank_id, 0
+        if context.wanted.pool == ANY_POOL:
+            context.wanted.prompt.scope = Scope("" if pool == "*" else pool)
+
+    def _read_target(self, context: RequestContext) -> None:
+        """For an errand with no body, which any pool may answer unless a front has chosen one."""
+        record, peer = context.record, context.peer
+        pool = self._resolve(peer.model, record).pool if peer and peer.model and len(self._pools) > 1 else ANY_POOL
+        context.wanted = wanted = PlacementRequest(pool, Prompt.unread(Scope(""), 0), record.id, record.route)
+        wanted.is_errand, wanted.choice = True, None if peer is None else peer.choice
+        if context.route.names_response:
+            wanted.previous_response = responses.id_in(context.target)
+
+    async def _read_from_peer(self, context: RequestContext, peer: FromPeer, body: bytes) -> bytes:
         api, record = context.api, context.record
         model = self._resolve(peer.model if len(self._pools) > 1 else None, record)
+        if (pool := self._pools[model.pool]).aliases and peer.model != pool.model:  # the front knows only an alias
+            fields, form = await contents_of(context, body, is_needed=False)
+            named = self._scheduler.catalog.resolve(model_in(fields, form))
+            if named is not None and named.real_name is not None:
+                body = renamed(body, fields, form, named.real_name)
         prompt = Prompt.unread(Scope(model.base, peer.adapter), peer.prompt_tokens)
         context.wanted = wanted = PlacementRequest(model.pool, prompt, record.id, record.route, peer.streams)
         wanted.priority, wanted.choice, wanted.leg = peer.priority, peer.choice, peer.leg
-        if api is Api.RESPONSES and legacy.leaves_choices(peer.choice) and b"previous_response_id" in body:
-            wanted.previous_response = _previous_response(_fields(api, body) or {})
+        if context.family is Api.RESPONSES and legacy.leaves_choices(peer.choice) and b"previous_response_id" in body:
+            wanted.previous_response = _previous_response(fields_of(api, body) or {})
         if peer.leg is None and (protocol := self._protocol_of(model.pool)):  # the front knows nothing of the roles
-            return prepare_split(context, body, _fields(api, body), protocol)
+            return prepare_split(context, body, fields_of(api, body), protocol)
         return body
 
     async def _read_from_client(self, context: RequestContext, body: bytes) -> bytes:
-        api, record, tenant, parsed = context.api, context.record, context.tenant, _fields(context.api, body)
+        api, record, tenant = context.api, context.record, context.tenant
+        if api is None:
+            parsed, form = await contents_of(context, body, is_needed=tenant is not None or len(self._pools) > 1)
+        else:
+            parsed, form = fields_of(api, body), None
         fields = {} if parsed is None else parsed
-        name = bodies.text_of(fields, "model") or None
+        name = model_in(parsed, form)
         model = self._resolve(name, record)
+        if model.real_name is not None:
+            context.body = body = renamed(body, parsed, form, model.real_name)
         if tenant is not None:
-            context.sealed_previous = _previous_response(fields)
-            self._check_adapters(tenant, name, model.adapter, bodies.text_of(fields, "lora_path"))
-            if parsed is None and (body or api is not None):
+            context.sealed_previous, tenancy = _previous_response(fields), context.route.tenancy
+            self._check_adapters(tenant, name, model.real_name, model.adapter, bodies.text_of(fields, "lora_path"))
+            if form is not None and tenancy is Tenancy.WAIVER:
+                isolation.confine_form(form, context.headers)
+            elif parsed is not None:
+                refuses_salt = model.pool in self._strict_pools and api not in (Api.CHAT, None)
+                salted = tenancy is not Tenancy.NO_SALT and not refuses_salt
+                context.body = body = isolation.confine_body(body, fields, tenant, salted=salted)
+            elif body or api is not None:
                 raise isolation.cannot_salt("its body is not a JSON object")
-            refuses_salt = model.pool in self._strict_pools and api not in (Api.CHAT, None)
-            context.body = body = body and isolation.confine_body(body, fields, tenant, salted=not refuses_salt)
         prompt = await self._read_prompt(api, parsed, len(body), model, record)
         wanted = PlacementRequest(model.pool, prompt, record.id, record.route, fields.get("stream") is True)
         most = fields.get("max_tokens") or fields.get("max_completion_tokens") or fields.get("max_output_tokens")
         wanted.max_output_tokens = most if type(most) is int and 0 < most < 2**31 else None
-        if api is Api.RESPONSES:
+        if context.family is Api.RESPONSES:
             wanted.previous_response = _previous_response(fields)
-        if tenant is not None and self.tenants is not None:
+        if tenant is not None:
             allowance = tenant.allowance
             wanted.tenant, wanted.priority, wanted.share = tenant.name, allowance.priority, allowance.share
-            wanted.barred_engines = self.tenants.barred_engines(api)
+            wanted.barred_engines = self._barred[record.route]
         if context.headers.read or "conversation_params" in fields or self._dialects[model.pool] == "trtllm":
             self._steer(wanted, fields, context.headers)
         if model.pool in self._split_pools and wanted.conversation is None:
@@ -144,7 +201,7 @@ class Intake:
         assert self.tenants is not None
         for name in (model, model and model.partition(":")[2].strip(), *adapters):
             if not self.tenants.may_use(tenant, name):
-                raise _not_served(name)
+                raise not_served(name)
 
     async def _read_prompt(
         self, api: Api | None, fields: dict[str, Any] | None, body_bytes: int, model: Model, record: RequestRecord
@@ -183,24 +240,14 @@ class Intake:
         if model is None and name is None:
             raise RefusedError(400, "model_required", "The request names no model, and the router serves several.")
         if model is None:
-            raise _not_served(name)
+            raise not_served(name)
         if model.pool not in self._pools:
             raise RefusedError(503, "reloading", "The model was added while the request came in. Try again.")
         record.pool = model.pool
         return model
 
 
-def _fields(api: Api | None, body: bytes) -> dict[str, Any] | None:
-    try:
-        value = bodies.parse(body)
-    except RefusedError:
-        if api is not None:
-            raise
-        return None
-    return value if isinstance(value, dict) else None
-
-
-def _not_served(name: str | None) -> RefusedError:
+def not_served(name: str | None) -> RefusedError:
     return RefusedError(404, "model_not_found", f"The model `{clip(str(name))}` is not served here.")
 
 

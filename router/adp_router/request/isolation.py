@@ -6,9 +6,12 @@ from typing import Any
 from adp_router.messages.errors import RefusedError
 from adp_router.peer.headers import BARRED
 from adp_router.request.bodies import raw_fields
+from adp_router.request.forms import Form
 from adp_router.request.headers import CONVERSATIONS, REQUEST_ID, SUBAGENT, Headers, RawHeaders
 from adp_router.request.members import join_members
+from adp_router.request.responses import opened
 from adp_router.request.tenants import Tenant
+from adp_router.telemetry.logs import clip
 
 STEERING_FIELDS = frozenset(
     {
@@ -20,28 +23,46 @@ STEERING_FIELDS = frozenset(
     }
 )
 PASSED_HEADERS = frozenset(
-    b"accept anthropic-beta anthropic-version forwarded openai-beta traceparent tracestate user-agent x-forwarded-for "
-    b"x-forwarded-host x-forwarded-proto x-request-id".split()
+    b"accept anthropic-beta anthropic-version forwarded openai-beta origin traceparent tracestate user-agent "
+    b"x-forwarded-for x-forwarded-host x-forwarded-proto x-request-id".split()
 )
+_PREFLIGHT_HEADERS = (b"origin", b"access-control-request-")
+_JSON = b"content-type: application/json\r\n"
 _ID_FIELDS = ("session_id", "conversation", "prompt_cache_key")
 _ADAPTER_FIELDS = ("lora", "lora_request")
+_MEDIA_HOLDERS = frozenset(
+    {"messages", "input", "query", "queries", "documents", "items", "data_1", "data_2", "text_1", "text_2"}
+)
 _MEDIA_NAMES = ("uuid", "content_hash")
 _UTF8_OBJECT = re.compile(rb'[ \t\r\n]*\{[ \t\r\n]*"[^\0]')
-_FIRST_ID = re.compile(rb'"id" ?: ?"([\w.:-]{1,200})"')
-_LONGEST_ID_BYTES = 512
 _MAX_FIELDS = 1024
 
 
 def confine_headers(raw: RawHeaders, read: dict[bytes, bytes], tenant: Tenant) -> Headers:
     """Only known headers go on, as any other might mean something to an engine."""
-    lines = [b"%b: %b\r\n" % header for header in raw if header[0].lower() in PASSED_HEADERS]
-    lines.append(b"content-type: application/json\r\n")
+    lines = [_JSON, *[b"%b: %b\r\n" % header for header in raw if header[0].lower() in PASSED_HEADERS]]
     kept = {name: read[name] for name in (REQUEST_ID, BARRED) if name in read}
     for name in (*CONVERSATIONS, SUBAGENT):
         if read.get(name):
             kept[name] = tenant.derive("conversation", read[name].decode(errors="surrogateescape")).encode()
             lines.append(b"%b: %b\r\n" % (name, kept[name]))
     return Headers(b"".join(lines), b"", kept)
+
+
+def confine_preflight(raw: RawHeaders) -> Headers:
+    """It comes with no key, so nothing but its question goes on."""
+    lines = [b"%b: %b\r\n" % header for header in raw if header[0].lower().startswith(_PREFLIGHT_HEADERS)]
+    return Headers(b"".join(lines), b"", {})
+
+
+def confine_form(form: Form, headers: Headers) -> None:
+    """A form is not written anew, so one that would need it is refused. Raises `RefusedError`."""
+    if form.names.count("model") > 1:
+        raise cannot_salt("its form names several models")
+    for name in form.names:
+        if _steers(name) or name in (*_ADAPTER_FIELDS, *_ID_FIELDS, "lora_path", "cache_salt", "previous_response_id"):
+            raise cannot_salt(f"its form has the field {clip(name)}; leave it out")
+    headers.passed = b"content-type: %b\r\n%b" % (form.content_type, headers.passed.removeprefix(_JSON))
 
 
 def confine_body(body: bytes, fields: dict[str, Any], tenant: Tenant, *, salted: bool) -> bytes:
@@ -51,7 +72,7 @@ def confine_body(body: bytes, fields: dict[str, Any], tenant: Tenant, *, salted:
     _refuse_shared_names(fields)
     changes = _scoped_ids(fields, tenant)
     salt = tenant.derive("salt", _text(fields, "cache_salt"), _text(fields, "extra_key"))
-    dropped = {key for key in fields if key in STEERING_FIELDS or key.startswith("bootstrap_")}
+    dropped = set(filter(_steers, fields))
     is_plain = salted and not changes and not dropped and "cache_salt" not in fields and _UTF8_OBJECT.match(body)
     if salted:
         changes["cache_salt"] = salt
@@ -72,6 +93,10 @@ def cannot_salt(reason: str) -> RefusedError:
     return RefusedError(400, "cannot_isolate", f"The request cannot be kept apart from other tenants': {reason}.")
 
 
+def _steers(key: str) -> bool:
+    return key in STEERING_FIELDS or key.startswith("bootstrap_")
+
+
 def _text(fields: dict[str, Any], key: str) -> str | None:
     value = fields.get(key)
     if value is None or isinstance(value, str):
@@ -89,9 +114,7 @@ def _scoped_ids(fields: dict[str, Any], tenant: Tenant) -> dict[str, Any]:
         name = _text(params, "conversation_id")
         changes["conversation_params"] = {"conversation_id": tenant.derive("conversation", name)} if name else None
     if sealed := _text(fields, "previous_response_id"):
-        changes["previous_response_id"] = tenant.unseal(sealed)
-        if not changes["previous_response_id"]:
-            raise RefusedError(404, "previous_response_not_found", "There is no response with this id.")
+        changes["previous_response_id"] = opened(sealed, tenant)
     return changes
 
 
@@ -101,8 +124,8 @@ def _refuse_shared_names(fields: dict[str, Any]) -> None:
     for key in _ADAPTER_FIELDS:
         if fields.get(key):
             raise cannot_salt(f"{key} may name any adapter; name yours in model")
-    for key in ("messages", "input"):
-        for item in fields[key] if isinstance(fields.get(key), list) else ():
+    for key in _MEDIA_HOLDERS.intersection(fields):
+        for item in fields[key] if isinstance(fields[key], list) else (fields[key],):
             if isinstance(item, dict):
                 parts = [part for at in ("content", "output") if isinstance(item.get(at), list) for part in item[at]]
                 if name := next(filter(None, map(_name_of_media, parts)), None):
@@ -115,28 +138,3 @@ def _name_of_media(part: object) -> str | None:
         return None
     holders = (part, *(value for key, value in part.items() if key.endswith("_url") and isinstance(value, dict)))
     return next((key for holder in holders for key in _MEDIA_NAMES if holder.get(key) is not None), None)
-
-
-class Sealer:
-    """Puts the tenant's seal on the ids in a reply of /v1/responses, wherever its pieces are cut."""
-
-    def __init__(self, tenant: Tenant, previous_id: str | None, previous_sealed: str | None) -> None:
-        self._tenant = tenant
-        self._seals = {previous_id: previous_sealed} if previous_id and previous_sealed else {}
-        self._has_own_id = False
-        self._held = b""
-
-    def feed(self, data: bytes) -> bytes:
-        data = self._held + data
-        # The first id alone: a later one may be the client's own text, which it must not get sealed.
-        if not self._has_own_id and (found := _FIRST_ID.search(data)):
-            self._has_own_id = True
-            self._seals.setdefault(found[1].decode(), self._tenant.seal(found[1].decode()))
-        for plain, sealed in self._seals.items():
-            data = data.replace(b'"%b"' % plain.encode(), b'"%b"' % sealed.encode())
-        end = max(data.rfind(b"\n") + 1, len(data) - _LONGEST_ID_BYTES)
-        self._held = data[end:]
-        return data[:end]
-
-    def rest(self) -> bytes:
-        return self._held

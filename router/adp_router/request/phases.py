@@ -7,7 +7,7 @@ from typing import Protocol
 from adp_router.messages.errors import RefusedError
 from adp_router.messages.link import SchedulerLink
 from adp_router.messages.placement import Placement
-from adp_router.messages.results import Outcome, Result, may_retry
+from adp_router.messages.results import RULES, Outcome, Result, Retry, may_retry
 from adp_router.peer import legacy
 from adp_router.request.context import RequestContext
 from adp_router.request.intake import Intake
@@ -35,7 +35,7 @@ async def serve(
         intake.identify(context)
         if (tenant := context.tenant) and (tenant.allowance.max_concurrent or tenant.allowance.max_rate):
             await scheduler.admit(key, tenant.name, tenant.allowance)
-        context.body = await transport.receive()
+        context.body = await transport.receive() if context.route.has_body else b""
         received_s = clock()
         await intake.read(context)
         while not results or (context.body is not None and _tries_again(context, results, intake)):
@@ -43,7 +43,10 @@ async def serve(
                 placement = await scheduler.place(key, context.wanted)
                 if not placement.leases:
                     break
-                record.placed(placement, clock() - received_s)
+                if placement.errand_pool is None:
+                    record.placed(placement, clock() - received_s)
+                else:
+                    intake.follow_errand(context, placement.errand_pool, placement.leases[0].rank_id)
                 await transport.send(placement)
             except RefusedError:
                 if not results:
@@ -61,6 +64,9 @@ async def serve(
 
 
 def _tries_again(context: RequestContext, results: list[Result], intake: Intake) -> bool:
+    wanted = context.wanted
     if context.peer is not None:  # its front does
-        return legacy.searches_on(context.peer.choice, context.wanted.previous_response, results[-1])
-    return may_retry(results, intake.config.retry.attempts, is_repeatable=context.api is not None)
+        return legacy.searches_on(context.peer.choice, wanted.previous_response, results[-1])
+    if wanted.is_errand and wanted.previous_response is not None:  # a server that stores none may give any error
+        return RULES[results[-1]].retry is not Retry.NOWHERE
+    return may_retry(results, intake.config.retry.attempts, is_repeatable=context.route.is_repeatable)

@@ -7,10 +7,8 @@ from contextlib import suppress
 from ipaddress import IPv6Address, ip_address
 from typing import NamedTuple
 
-from adp_router.config.salts import bars_on
 from adp_router.config.tenants import Allowance, TenantsConfig
 from adp_router.messages.errors import RefusedError
-from adp_router.prompts.apis import Api
 from adp_router.request.headers import RawHeaders, bearer_token, values_of
 
 _NAME = re.compile(rb"[!-+\--~]{1,128}")  # no comma, with which proxies join repeated headers
@@ -57,7 +55,6 @@ class Tenants:
         }
         self._gateway_tokens = {_digest(token.encode()) for token in (config.gateway.tokens if config.gateway else ())}
         self._private_adapters = {adapter for entry in config.keys for adapter in entry.adapters}
-        self._barred = {api: bars_on(api.value, config.allow_unsalted) for api in Api}
 
     def identify(self, headers: RawHeaders, remote: str | None) -> Tenant:
         """Raises `RefusedError`."""
@@ -79,9 +76,6 @@ class Tenants:
     def may_use(self, tenant: Tenant, model: str | None) -> bool:
         """An adapter that some tenant lists is for those that list it."""
         return model not in self._private_adapters or model in tenant.adapters
-
-    def barred_engines(self, api: Api | None) -> frozenset[str]:
-        return frozenset() if api is None else self._barred[api]
 
     def _is_gateway(self, remote: str | None, keys: list[bytes]) -> bool:
         """By every proof that is configured."""

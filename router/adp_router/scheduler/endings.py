@@ -18,6 +18,11 @@ class Endings:
         self.rank_of_response: OrderedDict[str, Rank] = OrderedDict()
         self._telemetry = telemetry
 
+    def note_home(self, response_id: str, rank: Rank) -> None:
+        self.rank_of_response[response_id] = rank
+        if len(self.rank_of_response) > _MAX_RESPONSE_IDS:
+            self.rank_of_response.popitem(last=False)
+
     def prefilled(self, attempts: Attempts, usage: Usage, now_s: float) -> None:
         """Where the decode leg has no rank yet, the prefill leg keeps its room until it has."""
         pool, job = attempts.pool, attempts.prefill
@@ -80,9 +85,7 @@ class Endings:
         job.held_for = job.held_for or ("wave" if outcome.held_s else None)
         lease.was_paused = outcome.was_paused
         if outcome.response_id is not None:
-            self.rank_of_response[outcome.response_id] = lease.rank
-            if len(self.rank_of_response) > _MAX_RESPONSE_IDS:
-                self.rank_of_response.popitem(last=False)
+            self.note_home(outcome.response_id, lease.rank)
         if attempts.entry is not None:
             attempts.entry.trial.served(attempts.entry, outcome)
 

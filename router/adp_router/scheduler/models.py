@@ -29,7 +29,7 @@ async def list_models(
         adapters = {name: base for name, base in parents.items() if isinstance(base, str) and base not in ("", name)}
         pool.fleet.add_adapters(monitor.endpoint, adapters)
         for name, entry in entries.items():
-            if (model := resolve(name)) is not None and model.pool == pool.fleet.name:
+            if (model := resolve(name)) is not None and model.pool == pool.fleet.name and not model.real_name:
                 models.setdefault(name, entry)
     for pool in pools:
         config = pool.fleet.config
@@ -38,6 +38,8 @@ async def list_models(
             models.setdefault(
                 name, {"id": name, "object": "model", "created": 0, "owned_by": "adp-router", "parent": parent}
             )
+        for alias in config.aliases:
+            models[alias] = models[config.name] | {"id": alias, "parent": None}  # with a parent it would be an adapter
     return list(models.values())
 
 

@@ -17,15 +17,17 @@ from adp_router.fleet.matching import ProbeReport
 from adp_router.health.outliers import Failure
 from adp_router.messages.errors import RefusedError
 from adp_router.messages.link import Vitals
-from adp_router.messages.placement import FrontChoice, Placement, PlacementRequest, RankLease
+from adp_router.messages.placement import ANY_POOL, FrontChoice, Placement, PlacementRequest, RankLease
 from adp_router.messages.record import RequestRecord
 from adp_router.messages.results import RULES, Blame, Cost, Outcome
 from adp_router.observe.requests import RequestTelemetry
 from adp_router.prompts.apis import Api
 from adp_router.scheduler.attempts import Attempts
 from adp_router.scheduler.endings import Endings
+from adp_router.scheduler.errands import Errand
 from adp_router.scheduler.grants import grant_decode, placement_of
 from adp_router.scheduler.models import list_models
+from adp_router.scheduler.origins import Origins
 from adp_router.scheduler.pool import Pool
 from adp_router.scheduler.pools import Contexts, Pools
 from adp_router.scheduler.probed import ProbedPrompts
@@ -50,11 +52,15 @@ class Scheduler(Pools):
         self._attempts: dict[int, Attempts] = {}
         self._retries_left = float(config.retry.burst)
         self._endings = Endings(telemetry)
+        self._errands: dict[int, Errand] = {}
+        self._origins = Origins(self._tasks, clock)
 
     async def admit(self, key: int, tenant: str, allowance: Allowance) -> None:
         self._tenant_limits.admit(key, tenant, allowance, self._clock())
 
     async def place(self, key: int, request: PlacementRequest) -> Placement:
+        if request.is_errand:
+            return await self._place_errand(key, request)
         attempts = self._attempts.get(key)
         failures = () if attempts is None else attempts.failures
         if failures and RULES[failures[-1].result].blame is Blame.CLIENT:
@@ -123,11 +129,14 @@ class Scheduler(Pools):
         if attempts is not None and attempts.job is not None:
             self._endings.settle(attempts, attempts.job, outcome, self._clock())
             attempts.pool.queue.wake()
+        elif (errand := self._errands.get(key)) is not None:
+            errand.settle(outcome.result)
 
     def finish(self, key: int, record: RequestRecord | None) -> None:
         """With no record, its worker has died."""
         self._tenant_limits.release(key)
-        attempts = self._attempts.pop(key, None)
+        if (attempts := self._attempts.pop(key, None)) is None:
+            self._errands.pop(key, None)
         if attempts is not None and attempts.failures:
             retry = self.config.retry
             had_no_retry = attempts.has_failed_midway or retry.attempts == 1 or not retry.burst
@@ -154,6 +163,9 @@ class Scheduler(Pools):
     async def list_models(self, authorization: str | None) -> list[dict[str, Any]]:
         return await list_models(self.pools, lambda name: self.catalog.resolve(name), authorization)
 
+    async def cors_headers(self, origin: str) -> dict[str, str]:
+        return await self._origins.headers(origin, self.pools)
+
     async def tokenize(self, pool: str, api: Api, body: dict[str, Any]) -> Sequence[int]:
         if pool not in self.pool_named:
             raise CallError("the pool is gone")
@@ -163,9 +175,7 @@ class Scheduler(Pools):
         self, request: PlacementRequest, failures: Sequence[Failure] = (), failed_transfers: int = 0
     ) -> tuple[Pool, Job]:
         """The job for an attempt, which nothing holds yet."""
-        pool = self.pool_named.get(request.pool)
-        if pool is None:
-            raise RefusedError(404, "model_not_found", "The model is no longer served here.")
+        pool = self._pool_of(request)
         job = Job(
             prompt=as_cached(pool.fleet, request.prompt, request.route),
             arrived_s=self._clock(),
@@ -193,6 +203,19 @@ class Scheduler(Pools):
         home = None if previous is None else self._endings.rank_of_response.get(previous)
         target(pool.fleet, pool.outliers, job, request, home, failures)
         return pool, job
+
+    def _pool_of(self, request: PlacementRequest) -> Pool:
+        if (pool := self.pool_named.get(request.pool)) is None:
+            raise RefusedError(404, "model_not_found", "The model is no longer served here.")
+        return pool
+
+    async def _place_errand(self, key: int, request: PlacementRequest) -> Placement:
+        if key not in self._errands:
+            if not self._first_checks.done():  # a server that is not yet known to be up may store the response
+                await asyncio.wait([self._first_checks])
+            pools = self.pools if request.pool == ANY_POOL else [self._pool_of(request)]
+            self._errands[key] = Errand(request, pools, self._endings)
+        return self._errands[key].place()
 
     def _pay_for_retry(self, attempts: Attempts) -> bool:
         if RULES[attempts.failures[-1].result].cost is not Cost.ATTEMPT_AND_BUDGET:

@@ -25,7 +25,7 @@ def pinned_rank(fleet: Fleet, pin: str) -> Rank:
     if pin.isascii() and pin.isdecimal() and len(pin) < 10 and int(pin) < len(fleet.ranks):
         return fleet.ranks[int(pin)]
     if not fleet.ranks:
-        raise _nowhere()
+        raise nowhere()
     message = f"There is no such rank. Give a number below {len(fleet.ranks)}, or an id such as {fleet.ids[0]}."
     raise RefusedError(400, "unknown_rank", message)
 
@@ -132,7 +132,7 @@ def _isolating(fleet: Fleet, bars: frozenset[str], pin: Rank | None) -> list[Ser
 
     servers = [server for server, endpoint in fleet.servers.items() if isolates(server, endpoint)]
     if not servers and not fleet.is_ready:  # no release is known before an engine is up
-        raise _nowhere()
+        raise nowhere()
     if not servers or (pin is not None and pin.server not in servers):
         message = "No engine of this model keeps tenants' caches apart on this route. See tenants.allow_unsalted."
         raise RefusedError(403, "isolation_unavailable", message)
@@ -151,7 +151,7 @@ def _for_retry(fleet: Fleet, job: Job, ranks: list[Rank], failures: Sequence[Fai
     available = fleet.available.tolist()
     ranks = [rank for rank in ranks if available[rank.index] and rank not in shunned and rank.server not in shunned]
     if not ranks or (job.strict and job.pin not in ranks):
-        raise _nowhere()
+        raise nowhere()
     return ranks
 
 
@@ -178,5 +178,5 @@ def _least_alike(outliers: OutlierDetector, ranks: list[Rank], failures: Sequenc
     return [rank for rank, doubt in zip(ranks, doubts, strict=True) if doubt == least]
 
 
-def _nowhere() -> RefusedError:
+def nowhere() -> RefusedError:
     return RefusedError(503, "no_healthy_rank", "No rank that could serve the request is healthy.")
