@@ -358,3 +358,9 @@ async def test_ranks_with_states_or_tiers_pass(doctor, reuse):
     async with Emulator(ranks=2, speed=math.inf, reuse=reuse, events_port=0, replay_port=0) as engine:
         findings = await doctor({"url": engine.url, "cache": mirrored(engine)}, wait_s=3)
     assert not findings.graded(Grade.FAILURE)
+
+
+async def test_a_pool_with_no_endpoint_is_passed_over():
+    config = load(configuration("http://127.0.0.1:9"))
+    empty = config.model_copy(update={"pools": (config.pools[0].model_copy(update={"endpoints": ()}),)})
+    assert [(title, finding.grade) async for title, finding in examine(empty)] == [("Pool *", Grade.SKIPPED)]

@@ -30,6 +30,7 @@ from adp_router.prompts.reader import PromptReader, TokenizerError
 from adp_router.prompts.releases import release_to_follow
 from adp_router.prompts.threads import Threads
 from adp_router.prompts.token_cache import TokenCache
+from adp_router.request.routes import risks_of
 
 _REQUEST_TIMEOUT_S = 120.0  # our requests queue behind the engine's real traffic
 _EVENT_WAIT_S = 5.0
@@ -39,8 +40,13 @@ _GIVE_KEY = "give the endpoint the engine's api_key"
 
 async def examine(config: Config, wait_s: float = _EVENT_WAIT_S) -> AsyncIterator[tuple[str, Finding]]:
     """Gives each finding as it is made, with the pool or endpoint that it is about."""
+    for problem, fix in risks_of(config.forward_routes):
+        yield "The public listener", warning("routes", problem, fix)
     async with open_session(config.timeouts.idle_connection) as session:
         for pool in config.pools:
+            if not pool.endpoints:
+                yield f"Pool {pool.name}", skipped("reachable", "the configuration gives it no endpoint")
+                continue
             endpoints = [entry for entry in pool.endpoints if entry.discover is None]
             for template in (entry for entry in pool.endpoints if entry.discover is not None):
                 found, finding = await _discover(template)
@@ -157,7 +163,7 @@ class _Examination:
         names = [listed.id for listed in found.models]
         serves = ", ".join(map(quoted, names[:8])) or "no model that it lists"
         if names and model not in (None, *names) and self._pool.dialect not in ("llamacpp", "trtllm"):
-            fix = "make the pool's model the name that the engine serves"
+            fix = f"set the pool's model to {quoted(names[0])}, and keep the clients' name by aliases: [{model}]"
             yield failure("reachable", f"it serves {serves}, and not {quoted(str(model))}", fix)
         yield ok("reachable", f"it is healthy, and serves {serves}")
         if found.engine not in (None, engine) and engine not in ("openai", "adp-router"):

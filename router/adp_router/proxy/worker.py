@@ -24,6 +24,7 @@ from adp_router.proxy.http import HttpServer
 from adp_router.proxy.listener import Listener
 from adp_router.proxy.relay import Relay
 from adp_router.request.intake import Intake
+from adp_router.request.routes import risks_of
 from adp_router.telemetry.lag import watch_lag
 from adp_router.telemetry.tasks import Tasks
 
@@ -112,6 +113,8 @@ class HttpWorker:
             earlier = None if pool.chat_template else self._loaded.get(key)  # a template's file may have changed
             readers[pool.name] = loaded[key] = earlier or await self._load_reader(pool, at)
         self._loaded = loaded
+        for problem, fix in risks_of(config.forward_routes):
+            _log.warning("%s; %s.", problem, fix)
         return Prepared(Intake(config, self._scheduler, readers, peer_tokens), certificates)
 
     def apply(self, prepared: Prepared) -> None:
