@@ -105,3 +105,13 @@ async def test_init_writes_lockstep_only_where_the_router_might_not_find_it(tmp_
         by_engine = (await run("init", sglang.url, "--engine", "sglang")).stdout
     assert "  lockstep: true  # the model's config.json has experts" in by_model
     assert "# lockstep: true  # as it reports" in by_engine
+
+
+async def test_a_name_that_no_engine_serves_and_an_administering_route_get_advice(engine, tmp_path):
+    pool = f"{{model: prod, endpoints: ['{engine.url}']}}"
+    (path := tmp_path / "router.yaml").write_text(f"forward_routes: [/flush_cache, /tokenize]\npools: [{pool}]")
+    doctor, check = await run("doctor", "-c", path), await run("check", path)
+    assert "model to 'emulated', and keep the clients' name by aliases: [prod]" in doctor.stdout
+    assert (doctor.stdout.splitlines()[-1], check.exit_code) == ("1 failure(s), 1 warning(s).", 0)
+    for text in (doctor.stdout, check.stdout):
+        assert ("opens /flush_cache" in text, text.count("POST /v1/broadcast")) == (True, 1)

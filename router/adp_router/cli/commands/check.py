@@ -11,6 +11,7 @@ from adp_router.config.document import Document
 from adp_router.config.salts import SALTED_SINCE, UNSALTED_ENGINES
 from adp_router.config.schema import Config, PoolConfig
 from adp_router.config.tenants import TenantsConfig
+from adp_router.request.routes import risks_of
 
 
 def check(config: Annotated[Path, typer.Argument(help="The configuration file.")]) -> None:
@@ -41,6 +42,7 @@ def _try_files(document: Document, config: Config) -> None:
 
 def _notes(config: Config) -> Iterator[str]:
     """What is allowed, but may not do what the operator expects."""
+    yield from (f"{problem}; {fix}." for problem, fix in risks_of(config.forward_routes))
     for at, pool in enumerate(config.pools):
         engines = {endpoint.engine for endpoint in pool.endpoints}
         if pool.tokenizer is None:
