@@ -15,6 +15,7 @@ from adp_router.cache.keys import Prompt, Scope
 from adp_router.cli.main import app
 from adp_router.messages.results import RULES, Blame, Cost, Retry
 from adp_router.probe import frames
+from adp_router.request.routes import Routes
 from tests.support.paths import DATA, ROOT
 
 PAGE = (ROOT / "docs" / "interface.md").read_text()
@@ -26,6 +27,13 @@ def test_every_command_and_every_error_code_of_the_public_listener_is_listed():
     names = {*typer.main.get_command(app).commands, *codes}
     assert len(codes) > 20
     assert [name for name in names if f"`{name}`" not in PAGE] == []
+
+
+def test_the_table_of_routes_has_those_that_are_served_by_default():
+    table = (ROOT / "docs" / "clients.md").read_text().partition("| Routes")[2].partition("\n\n")[0]
+    listed, routes = {path for row in table.splitlines() for path in re.findall(r"`(/.+?)`", row)}, Routes(())
+    assert {path for path in listed if "{id}" not in path} == routes.exact.keys()
+    assert all(routes.find(path.format(id="a")) for path in listed)
 
 
 def test_the_fields_that_a_term_may_read_exist():
