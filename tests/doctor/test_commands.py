@@ -11,6 +11,7 @@ from adp_router.config.document import Document
 from adp_router.config.load import load_config
 from adp_router.config.tls import ListenerTls
 from tests.support.mirrors import recorded
+from tests.support.routers import running
 from tests.support.stubs import Stub
 
 
@@ -115,3 +116,10 @@ async def test_a_name_that_no_engine_serves_and_an_administering_route_get_advic
     assert (doctor.stdout.splitlines()[-1], check.exit_code) == ("1 failure(s), 1 warning(s).", 0)
     for text in (doctor.stdout, check.stdout):
         assert ("opens /flush_cache" in text, text.count("POST /v1/broadcast")) == (True, 1)
+
+
+async def test_a_sidecar_is_suspected_though_it_tells_its_engines_release():
+    async with Stub(routes=recorded("vllm-0.32.0-routes.json") | {"/version": {"version": "0.32.0"}}) as vllm:
+        async with running(vllm.url) as sidecar:
+            result = await run("doctor", "--endpoint", sidecar.url)
+    assert "if it is a sidecar" in result.stdout
