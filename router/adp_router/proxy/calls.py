@@ -85,7 +85,7 @@ class Caller:
     def _plan(self, call: Call) -> Plan:
         context, record, lease = self.context, self.context.record, call.lease
         added = f"x-request-id: {record.id}\r\nx-adp-rank: {lease.rank_id}\r\n"
-        if (family := context.family) is Api.MESSAGES:
+        if (family := context.route.family) is Api.MESSAGES:
             added += f"request-id: {record.id}\r\n"
         if record.prefill_rank is not None:
             added += f"x-adp-prefill-rank: {record.prefill_rank}\r\n"

@@ -80,7 +80,7 @@ class Delivery:
             raise RefusedError(*_OWN_ERRORS.get(self._result, failed))
         elif not client.is_committed:
             record.ended_by = "timeout" if self._result in (Result.TIMEOUT, Result.RECALLED) else "upstream"
-            client.cut(STREAM_FORMS[self._context.family].cut_event)
+            client.cut(STREAM_FORMS[self._context.route.family].cut_event)
 
     def close(self) -> None:
         self._exchange = None  # it refers back to this, and would wait for the collector

@@ -58,11 +58,6 @@ class RequestContext:
     """Of the attempt that is under way, once it is known."""
     is_sent: bool = False
 
-    @property
-    def family(self) -> Api | None:
-        """The API whose errors, events and ids its reply has."""
-        return self.api or self.route.family
-
     def rewriter(self) -> Rewriter | None:
         """A new one for each reply."""
         if self.tenant is not None:

@@ -147,7 +147,11 @@ class Intake:
         prompt = Prompt.unread(Scope(model.base, peer.adapter), peer.prompt_tokens)
         context.wanted = wanted = PlacementRequest(model.pool, prompt, record.id, record.route, peer.streams)
         wanted.priority, wanted.choice, wanted.leg = peer.priority, peer.choice, peer.leg
-        if context.family is Api.RESPONSES and legacy.leaves_choices(peer.choice) and b"previous_response_id" in body:
+        if (
+            context.route.family is Api.RESPONSES
+            and legacy.leaves_choices(peer.choice)
+            and b"previous_response_id" in body
+        ):
             wanted.previous_response = _previous_response(fields_of(api, body) or {})
         if peer.leg is None and (protocol := self._protocol_of(model.pool)):  # the front knows nothing of the roles
             return prepare_split(context, body, fields_of(api, body), protocol)
@@ -179,7 +183,7 @@ class Intake:
         wanted = PlacementRequest(model.pool, prompt, record.id, record.route, fields.get("stream") is True)
         most = fields.get("max_tokens") or fields.get("max_completion_tokens") or fields.get("max_output_tokens")
         wanted.max_output_tokens = most if type(most) is int and 0 < most < 2**31 else None
-        if context.family is Api.RESPONSES:
+        if (api or context.route.family) is Api.RESPONSES:
             wanted.previous_response = _previous_response(fields)
         if tenant is not None:
             allowance = tenant.allowance
