@@ -18,7 +18,13 @@ from adp_router.scheduler.endings import Endings
 from adp_router.scheduler.pool import Pool
 from adp_router.scheduler.targeting import chosen_rank, nowhere
 
-_STILL_ANSWERING = (None, Outage.DRAINED, Outage.ASLEEP, Outage.SIBLING_DOWN)
+_UNANSWERING = frozenset(
+    {
+        *(Outage.STARTING, Outage.ADDED, Outage.REMOVED, Outage.ABSENT, Outage.REPORTED_DOWN),
+        *(Outage.UNREACHABLE, Outage.UNHEALTHY, Outage.FROZEN, Outage.SIBLING_FROZEN),
+    }
+)
+"""A rank that is out for any other reason, such as a drain, still has its HTTP server."""
 
 
 class _Stop(NamedTuple):
@@ -42,7 +48,7 @@ class Errand:
         else:
             stops = [stop for pool in pools for stop in _stops_of(pool, request.prompt.scope.adapter)]
             if first := next((_Stop(pool, home) for pool in pools if home and home in pool.fleet.ranks), None):
-                if first.rank.outage not in _STILL_ANSWERING:
+                if first.rank.outage in _UNANSWERING:
                     raise RefusedError(503, "no_healthy_rank", "The engine that stores this response is down.")
                 stops = [first, *(stop for stop in stops if stop.rank.server is not first.rank.server)]
         if not stops:
@@ -75,7 +81,7 @@ def _stops_of(pool: Pool, adapter: str | None) -> list[_Stop]:
     """The likeliest first. A prefill server may store a leg under the id of the response that its partner has."""
     available, best = pool.fleet.available.tolist(), dict[Server, Rank]()
     for rank in pool.fleet.ranks:
-        if rank.outage in _STILL_ANSWERING and (available[rank.index] or rank.server not in best):
+        if rank.outage not in _UNANSWERING and (available[rank.index] or rank.server not in best):
             best[rank.server] = rank
 
     def doubts(rank: Rank) -> tuple[bool, bool, bool, float]:
