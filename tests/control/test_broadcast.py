@@ -210,3 +210,24 @@ async def test_vllm_is_told_how_to_offer_a_route_that_it_lacks():
         errors = [(await router.broadcast(action)).json["results"][0]["error"] for action in ("flush", "load_adapter")]
     assert "VLLM_SERVER_DEV_MODE=1" in errors[0]
     assert "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1" in errors[1]
+
+
+async def test_a_flood_of_unknown_models_costs_the_engine_few_calls():
+    calls = []
+
+    async def listing(request):
+        calls.append(request)
+        return web.json_response({"data": []})
+
+    async with Stub() as one, running(one.url, pool=POOL, health={"interval": "1h"}) as router:
+        one.routes["/v1/models"] = listing
+        await asyncio.gather(*(router.router.scheduler.find_adapters() for _ in range(100)))
+        assert len(calls) == 1
+
+
+async def test_workers_know_an_adapter_that_was_loaded_on_the_engine_itself(tmp_path):
+    async with Emulator(speed=math.inf) as emulator:
+        data = configuration(emulator.url, pool=POOL, workers=2, health={"interval": "1h"})
+        async with serving(tmp_path, data) as router:
+            await router.call("POST", f"{emulator.url}/v1/load_lora_adapter", {"lora_name": ADAPTER})
+            assert (await router.complete("x", model=ADAPTER)).status == 200

@@ -53,6 +53,9 @@ class SchedulerLink(Protocol):
 
     async def list_models(self, authorization: str | None) -> list[dict[str, Any]]: ...
 
+    async def find_adapters(self) -> None:
+        """Afterwards the catalog has those that the engines had loaded before."""
+
     async def cors_headers(self, origin: str) -> dict[str, str]:
         """Those that the engines would put on a reply to a page of this origin."""
 

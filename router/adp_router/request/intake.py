@@ -108,7 +108,13 @@ class Intake:
         if peer is not None:
             body = await self._read_from_peer(context, peer, body)
         else:
-            body = await self._read_from_client(context, body)
+            try:
+                body = await self._read_from_client(context, body)
+            except RefusedError as error:
+                if error.code != "model_not_found":
+                    raise
+                await self._scheduler.find_adapters()  # also for another tenant's, or the time would give it away
+                body = await self._read_from_client(context, body)
         wanted = context.wanted
         wanted.is_errand = context.api is None and context.route.way is Way.ERRAND
         if BARRED in context.headers.read:

@@ -22,6 +22,7 @@ from adp_router.messages.record import RequestRecord
 from adp_router.messages.results import RULES, Blame, Cost, Outcome
 from adp_router.observe.requests import RequestTelemetry
 from adp_router.prompts.apis import Api
+from adp_router.scheduler.adapter_search import AdapterSearch
 from adp_router.scheduler.attempts import Attempts
 from adp_router.scheduler.endings import Endings
 from adp_router.scheduler.errands import Errand
@@ -53,6 +54,7 @@ class Scheduler(Pools):
         self._retries_left = float(config.retry.burst)
         self._endings = Endings(telemetry)
         self._errands: dict[int, Errand] = {}
+        self._adapter_search = AdapterSearch(self._tasks, lambda: self.pools)
         self._origins = Origins(self._tasks, clock)
 
     async def admit(self, key: int, tenant: str, allowance: Allowance) -> None:
@@ -166,6 +168,9 @@ class Scheduler(Pools):
 
     async def list_models(self, authorization: str | None) -> list[dict[str, Any]]:
         return await list_models(self.pools, lambda name: self.catalog.resolve(name), authorization)
+
+    async def find_adapters(self) -> None:
+        await self._adapter_search.run()
 
     async def cors_headers(self, origin: str) -> dict[str, str]:
         return await self._origins.headers(origin, self.pools)

@@ -58,6 +58,9 @@ class RemoteScheduler:
     async def list_models(self, authorization: str | None) -> list[dict[str, Any]]:
         return list(orjson.loads(await self.channel.call("list_models", authorization)))
 
+    async def find_adapters(self) -> None:
+        await self.channel.call("find_adapters")
+
     async def cors_headers(self, origin: str) -> dict[str, str]:
         return dict(await self.channel.call("cors_headers", origin))
 
@@ -83,6 +86,7 @@ class WorkerSession:
             "finish": self._finish,
             "report": lambda vitals: scheduler.report(vitals, slot),
             "list_models": self._list_models,
+            "find_adapters": scheduler.find_adapters,
             "cors_headers": scheduler.cors_headers,
             "tokenize": lambda pool, api, body: scheduler.tokenize(pool, api, json.loads(body)),
         }
