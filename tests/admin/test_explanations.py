@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import math
-import tracemalloc
 import weakref
 
 import pytest
@@ -12,6 +11,7 @@ from aiohttp import web
 from adp_router.observe import decisions
 from adp_router.observe.requests import RequestTelemetry
 from adp_router.sim.emulator import Emulator
+from tests.support.decisions import assert_decisions_stay_within, decision_of
 from tests.support.processes import serving
 from tests.support.routers import configuration, ids, running, through
 from tests.support.stubs import Stub
@@ -35,11 +35,6 @@ def completion(prompt, **fields):
 
 def by_id(explanation):
     return {rank["id"]: rank for rank in explanation["ranks"]}
-
-
-async def decision_of(router, reply):
-    await until(lambda: any(line["request_id"] == reply.headers["x-request-id"] for line in router.lines))
-    return await router.admin(f"/v1/decisions/{reply.headers['x-request-id']}")
 
 
 async def test_a_past_request_shows_each_ranks_terms_and_exclusions_but_no_prompt_or_salt():
@@ -253,20 +248,7 @@ async def test_a_decision_does_not_hold_the_prompt(monkeypatch):
 async def test_decisions_stay_within_their_memory(monkeypatch, ranks):
     monkeypatch.setattr(decisions, "MAX_BYTES", 150_000)
     async with Stub() as stub, running({"url": stub.url, "ranks": ranks}) as router:
-        telemetry, oldest = router.router.scheduler.telemetry, await router.complete(ids(65))
-        tracemalloc.start()
-        try:
-            for start in range(30):
-                newest = await router.complete(ids(65, start), {"x-request-id": "é" * 300})
-            assert [(await decision_of(router, reply)).status for reply in (oldest, newest)] == [404, 200]
-            gc.collect()
-            counted, before = telemetry.decisions.used_bytes, tracemalloc.get_traced_memory()[0]
-            telemetry.decisions = decisions.Decisions()
-            gc.collect()
-            freed = before - tracemalloc.get_traced_memory()[0]
-        finally:
-            tracemalloc.stop()
-    assert counted / 8 < freed <= counted <= 150_000
+        await assert_decisions_stay_within(router, 150_000, {"x-request-id": "é" * 300})
 
 
 async def test_a_request_that_outlives_its_decision_still_logs_why(monkeypatch):

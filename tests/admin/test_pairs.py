@@ -1,8 +1,6 @@
 """What the operator is told of a request in a pool that splits prefill from decode."""
 
 import asyncio
-import gc
-import tracemalloc
 from math import inf
 
 import numpy as np
@@ -10,7 +8,8 @@ import pytest
 from aiohttp import web
 
 from adp_router.observe import decisions
-from tests.admin.test_explanations import by_id, completion, decision_of
+from tests.admin.test_explanations import by_id, completion
+from tests.support.decisions import assert_decisions_stay_within, decision_of
 from tests.support.routers import ids
 from tests.support.split_stubs import HANDED, NOTHING_HANDED, decode_reply, split_pool
 from tests.support.stubs import usage
@@ -202,17 +201,4 @@ async def test_a_decision_that_has_made_way_does_not_return_as_half_a_pair(monke
 async def test_pairs_stay_within_the_memory_of_decisions(monkeypatch, ranks):
     monkeypatch.setattr(decisions, "MAX_BYTES", 200_000)
     async with split_pool(ranks=ranks) as (router, _, _):
-        telemetry, oldest = router.router.scheduler.telemetry, await router.complete(ids(65))
-        tracemalloc.start()
-        try:
-            for start in range(25):
-                newest = await router.complete(ids(65, start))
-            assert [(await decision_of(router, reply)).status for reply in (oldest, newest)] == [404, 200]
-            gc.collect()
-            counted, before = telemetry.decisions.used_bytes, tracemalloc.get_traced_memory()[0]
-            telemetry.decisions = decisions.Decisions()
-            gc.collect()
-            freed = before - tracemalloc.get_traced_memory()[0]
-        finally:
-            tracemalloc.stop()
-    assert counted / 8 < freed <= counted <= 200_000
+        await assert_decisions_stay_within(router, 200_000)
