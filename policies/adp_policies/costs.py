@@ -14,6 +14,7 @@ class Seconds(Cost):
     """What the choice costs this request and the others, at the speeds learned from traffic."""
 
     parts = ("wait", "prefill", "delay", "stall", "decode", "memory")
+    unit = "seconds"
 
     def cost(self, choice: Choice) -> FloatArray:
         request = choice.request
@@ -25,6 +26,7 @@ class Seconds(Cost):
 
 
 class _PrefillTime(Cost):
+    unit = "seconds"
     tokens_per_s: float = Field(25_000, gt=0)
 
 
@@ -45,12 +47,16 @@ class QueueSeconds(_PrefillTime):
 class UncachedTokens(Cost):
     """The prompt tokens that the rank does not hold."""
 
+    unit = "tokens"
+
     def cost(self, choice: Choice) -> IntArray:
         return choice.uncached_tokens
 
 
 class LoadShare(Cost):
     """The prompt's length times the rank's share of the eligible ranks' active tokens."""
+
+    unit = "tokens"
 
     def cost(self, choice: Choice) -> FloatArray:
         tokens, length = choice.ranks.active_tokens, choice.request.prompt_tokens
@@ -60,6 +66,8 @@ class LoadShare(Cost):
 class ActiveRequests(Cost):
     """The requests that the rank is serving."""
 
+    unit = "requests"
+
     def cost(self, choice: Choice) -> IntArray:
         return choice.ranks.active_requests
 
@@ -67,12 +75,16 @@ class ActiveRequests(Cost):
 class ActiveTokens(Cost):
     """The uncached prompt tokens of the rank's active requests."""
 
+    unit = "tokens"
+
     def cost(self, choice: Choice) -> IntArray:
         return choice.ranks.active_tokens
 
 
 class ContextTokens(Cost):
     """The whole prompts of the rank's active requests."""
+
+    unit = "tokens"
 
     def cost(self, choice: Choice) -> IntArray:
         return choice.ranks.context_tokens
@@ -88,12 +100,16 @@ class KvUsage(Cost):
 class QueuedPrefillTokens(Cost):
     """The uncached prompt tokens of the rank's requests that have no first token yet."""
 
+    unit = "tokens"
+
     def cost(self, choice: Choice) -> IntArray:
         return choice.ranks.queued_prefill_tokens
 
 
 class ResidentTokens(Cost):
     """The prompts of the rank's active requests and of this one, with the blocks that they share counted once."""
+
+    unit = "tokens"
 
     def cost(self, choice: Choice) -> IntArray:
         return choice.ranks.context_tokens + (choice.request.prompt_tokens - choice.request.repeated_tokens)

@@ -22,12 +22,14 @@ class Lowest(Picker):
 
     def pick(self, choice: Choice, costs: FloatArray) -> int:
         if self.ties == ("least_recent",):  # the default's rule must not slow down with the number of ties
+            choice.rule = "least_recent"
             return int(np.where(costs == costs[costs.argmin()], choice.last_picked, np.inf).argmin())
-        tied = _cheapest(costs)
+        tied, choice.rule = _cheapest(costs), "first"
         for rule in self.ties:
             if len(tied) == 1:
                 break
             tied = _narrow(tied, rule, choice)
+            choice.rule = rule if len(tied) == 1 else "first"
         return tied[0]
 
 
@@ -78,6 +80,8 @@ class Threshold(Picker):
         active = choice.ranks.active_requests[choice.eligible].tolist()
         is_tilted = max(active) - min(active) > self.max_spread and max(active) > self.max_ratio * min(active)
         length, least = choice.request.prompt_tokens, min(choice.uncached_tokens[choice.eligible].tolist())
-        if not is_tilted and length - least > self.min_match * length:
+        is_long = length - least > self.min_match * length
+        choice.rule = "short_match" if not is_long else "imbalance" if is_tilted else "longest_match"
+        if is_long and not is_tilted:
             costs = np.where(choice.uncached_tokens == least, costs, np.inf)
         return _narrow(_cheapest(costs), "rotation", choice)[0]

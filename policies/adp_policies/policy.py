@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from adp_policies.arrays import BoolArray, FloatArray
+from adp_policies.reasons import unit_of
 from adp_policies.spec import PolicySpec
 from adp_policies.verdicts import LOADS, Charge, Verdict
 from adp_policies.views import Choice, Ranks, Request
@@ -61,7 +62,8 @@ class Policy:
         self.warmed: set[str] = set()
         self._filters = tuple(spec.filters.items())
         self._costs = tuple(spec.costs.items())
-        (self._picker,) = spec.picker.values()
+        ((self._picker_name, self._picker),) = spec.picker.items()
+        self._cost_unit = unit_of(spec.costs.values())
         self._cursor = self._picks = 0
         self._last_picked = np.zeros(0)
         self._homes: OrderedDict[Hashable, _Home] = OrderedDict()
@@ -234,6 +236,7 @@ class Policy:
         rank = int(self._picker.pick(choice, total))
         if not 0 <= rank < len(total) or not choice.eligible[rank]:
             raise ValueError("the picker chose a rank that is not eligible")
+        verdict.picker, verdict.rule, verdict.cost_unit = self._picker_name, choice.rule, self._cost_unit
         return rank
 
     def _gate(self, choice: Choice) -> None:

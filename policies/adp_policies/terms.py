@@ -7,6 +7,8 @@ from adp_policies.arrays import BoolArray, FloatArray, IntArray
 from adp_policies.settings import Settings
 from adp_policies.views import Choice
 
+POINTS = "points"
+
 
 class Filter(Settings, ABC):
     """Narrows the ranks. A filter that would leave none is skipped for that request."""
@@ -22,6 +24,8 @@ class Cost(Settings, ABC):
     weight: float = 1.0
     parts: ClassVar[tuple[str, ...]] = ()
     """A cost that names its parts gives a row for each, and explanations show them apart."""
+    unit: ClassVar[str] = POINTS
+    """What it counts before the weight, for explanations."""
 
     @abstractmethod
     def cost(self, choice: Choice) -> FloatArray | IntArray:

@@ -8,10 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from adp_policies.arrays import BoolArray, FloatArray, IntArray
+from adp_policies.reasons import Reason, reason_for_pick
 from adp_policies.views import Ranks, Request
 from adp_policies.waves import Hold
 
 LOADS = ("active_requests", "active_tokens", "queued_prefill_tokens", "context_tokens")
+_BY_COST_ALONE = ("lowest_cost", "short_match", "imbalance")
 
 
 class Charge(NamedTuple):
@@ -41,6 +43,17 @@ class Verdict:
     held_for: Literal["room", "wave", "cache"] | None = None
     hold: Hold | None = None
     """Set if the request should wait for a wave before it goes to `rank`."""
+    picker: str | None = None
+    rule: str | None = None
+    """What the picker has noted of its choice."""
+    cost_unit: str | None = None
+
+    @property
+    def reason(self) -> Reason | None:
+        """None unless a picker chose."""
+        if self.picker is None or self.total is None:
+            return None
+        return reason_for_pick(self.picker, self.rule, self.total, has_costs=bool(self.costs))
 
     def describe(self) -> dict[str, Any]:
         """As JSON. The load is what the choice saw, without this request."""
@@ -49,10 +62,16 @@ class Verdict:
         costs = self._costs()
         total = np.full(len(ids), np.inf) if self.total is None else self.total
         others = [at for at in total.argsort(kind="stable").tolist() if at != self.rank and np.isfinite(total[at])]
+        reason = self.reason
+        # Where something else than the cost settled it, the cheapest other rank need not have come second.
+        is_by_cost = reason is None or reason.word in _BY_COST_ALONE
         return {
             "chosen": None if self.rank is None else ids[self.rank],
-            "runner_up": ids[others[0]] if others else None,
+            "runner_up": ids[others[0]] if others and is_by_cost else None,
             "decided_by": self.decided_by,
+            "picked_by": reason and reason.word,
+            "picker_reason": reason and reason.sentence,
+            "cost_unit": self.cost_unit,
             "held_s": round(self.held_s, 6),
             "held_for": self.held_for,
             "prompt_tokens": request.prompt_tokens,

@@ -100,3 +100,5 @@ class Choice:
     """Higher for a rank that the picker chose more recently. It starts in a random order."""
     now_s: float
     rng: Random
+    rule: str | None = None
+    """A built-in picker notes here what has settled its choice."""

@@ -8,7 +8,7 @@ import weakref
 import pytest
 from aiohttp import web
 
-from adp_router.observe import decisions
+from adp_router.observe import decisions, expired
 from adp_router.observe.requests import RequestTelemetry
 from adp_router.sim.emulator import Emulator
 from tests.support.decisions import assert_decisions_stay_within, decision_of
@@ -53,6 +53,7 @@ async def test_a_past_request_shows_each_ranks_terms_and_exclusions_but_no_promp
     assert ranks[cold]["total"] == pytest.approx(sum(ranks[cold]["costs"].values()))
     assert ranks[cold]["total"] > ranks[first.rank]["total"]
     assert [rank["excluded"] for rank in ranks.values()] == [None, None, "down"]
+    assert [rank["outage"] for rank in ranks.values()] == [None, None, "drained"]
     assert (decision["outcome"]["status"], decision["outcome"]["ended_by"]) == (200, "complete")
     assert [line["why"] for line in router.lines] == ["no_match", "best_match"]
     for body in (answer.body, *(other.body for other in others), repr(router.lines).encode()):
@@ -262,3 +263,61 @@ async def test_a_request_that_outlives_its_decision_still_logs_why(monkeypatch):
         await until(lambda: len(router.lines) == 5)
         assert len((await router.admin("/v1/decisions")).json["decisions"]) == 2
     assert {line["why"] for line in router.lines} == {"no_match"}
+
+
+async def test_an_id_that_has_expired_is_called_that_until_it_too_makes_way(monkeypatch):
+    async def codes(*names):
+        replies = [await router.admin(f"/v1/decisions/{name}") for name in names]
+        return [reply.error_code if reply.status == 404 else reply.json["request_id"] for reply in replies]
+
+    monkeypatch.setattr(decisions, "MAX_DECISIONS", 1)
+    monkeypatch.setattr(expired, "MAX_EXPIRED", 2)
+    async with Stub() as stub, running(stub.url) as router:
+        stub.gate.clear()
+        outliving = asyncio.create_task(router.complete(ids(20), {"x-request-id": "first"}))
+        await until(lambda: stub.active)
+        later = asyncio.create_task(router.complete(ids(20), {"x-request-id": "second"}))
+        await until(lambda: stub.active == 2)
+        stub.gate.set()
+        first, second = [(await reply).headers["x-request-id"] for reply in (outliving, later)]
+        await until(lambda: len(router.lines) == 2)
+        assert await codes(second[:8], "second", second[:7]) == [second, second, "unknown_decision"]
+        assert await codes(first, first[:8], "first", first[:7]) == ["expired_decision"] * 3 + ["unknown_decision"]
+        for _ in range(2):
+            await decision_of(router, await router.complete(ids(20)))
+        assert await codes(first, second) == ["unknown_decision", "expired_decision"]
+
+
+@pytest.mark.parametrize(
+    ("policy", "length", "picked_by", "words", "unit", "has_runner_up"),
+    [
+        ("round-robin", 65, "rotation", "next in turn", None, False),
+        ("least-load", 65, "tie", "2 ranks had the lowest cost, and it was next in turn", "requests", False),
+        ("threshold", 65, "longest_match", "longest match", "requests", False),
+        ("threshold", 650, "short_match", "No match covered", "requests", True),
+        (
+            {"preset": "threshold", "picker": {"threshold": {"max_spread": 0}}},
+            65,
+            "imbalance",
+            "balance",
+            "requests",
+            True,
+        ),
+        ("trtllm", 65, "lowest_cost", "lowest cost", "tokens", True),
+        ("llm-d", 65, "lowest_cost", "lowest cost", "points", True),
+        ({"preset": "default", "picker": {"softmax": {}}}, 65, "softmax", "at random", "seconds", False),
+        ({"preset": "default", "max_active": 1}, 65, "only_rank", "No other rank", "seconds", False),
+    ],
+)
+async def test_the_picker_gives_its_own_reason(policy, length, picked_by, words, unit, has_runner_up):
+    async with Stub() as stub, running({"url": stub.url, "ranks": 2}, pool={"policy": policy}) as router:
+        await decision_of(router, await router.complete(ids(65)))
+        stub.gate.clear()
+        busy = picked_by in ("short_match", "imbalance", "only_rank")
+        replies = asyncio.gather(*(router.complete(ids(20, 2)) for _ in range(busy)))
+        await until(lambda: stub.active == busy)
+        said = (await router.admin("/v1/explain", completion(ids(length)))).json
+        stub.gate.set()
+        await replies
+    assert (said["picked_by"], said["cost_unit"], said["runner_up"] is not None) == (picked_by, unit, has_runner_up)
+    assert words in said["picker_reason"]

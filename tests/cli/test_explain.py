@@ -55,7 +55,20 @@ async def test_a_past_request_is_a_table_with_the_chosen_rank_first(router):
     assert f"Chosen: {reply.rank} (best_match" in result.stdout
     assert [row[1] for row in rows(result)] == ["64", "0"]
     assert rows(result)[0][0] == reply.rank
+    assert "Costs are in seconds." in result.stdout
     assert r"[red]x\x9b2J" in result.stdout
+
+
+async def test_a_short_id_or_the_clients_gives_the_pickers_reason_and_calls_a_drained_rank_that():
+    async with Stub() as stub, running({"url": stub.url, "ranks": 3}, pool={"policy": "round-robin"}) as router:
+        await router.complete(ids(65))
+        await router.admin("/v1/ranks/a/2/drain", {})
+        reply = await router.complete(ids(65), {"x-request-id": "job/7"})
+        await until(lambda: len(router.lines) == 2)
+        short, named = [await explain(router, name) for name in (reply.headers["x-request-id"][:8], "job/7")]
+    assert short.stdout == named.stdout
+    assert "Chosen: a/1 (rotation)\nThe policy has no costs, and it was next in turn.\n" in short.stdout
+    assert rows(short)[2][:6] == ["a/2", "0", "0", "0", "0", "drained"]
 
 
 async def test_other_reuse_has_its_own_columns_and_is_not_taken_for_pending():

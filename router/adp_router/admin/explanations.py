@@ -11,6 +11,7 @@ from adp_router.messages.errors import RefusedError
 from adp_router.messages.placement import PlacementRequest
 from adp_router.messages.record import RequestRecord
 from adp_router.observe.decisions import Attempt, Decision, reason_for
+from adp_router.observe.expired import SHORT_ID, Remains
 from adp_router.observe.inputs import read_inputs
 from adp_router.prompts.apis import Api
 from adp_router.proxy.http import read_body
@@ -57,11 +58,16 @@ class ExplanationRoutes:
         )
 
     async def decision(self, request: web.BaseRequest) -> web.StreamResponse:
-        decision = self._scheduler.telemetry.decisions.find(request.path.removeprefix("/v1/decisions/"))
-        if decision is None:
-            message = "No recent request has this id. Give the x-request-id of a reply from this router."
-            raise RefusedError(404, "unknown_decision", message)
-        return json_reply(decision.describe())
+        decisions, wanted = self._scheduler.telemetry.decisions, request.path.removeprefix("/v1/decisions/")
+        if (decision := decisions.find(wanted)) is not None:
+            return json_reply(decision.describe())
+        if (remains := decisions.expired.find(wanted)) is not None:
+            raise RefusedError(404, "expired_decision", _expiry(remains))
+        message = (
+            f"No recent request has this id. Give the x-request-id of a reply from this router, its first {SHORT_ID} "
+            "characters, or the client's own id of a request that has ended. Older requests are only in the log."
+        )
+        raise RefusedError(404, "unknown_decision", message)
 
     async def _preview(self, wanted: PlacementRequest) -> Decision:
         pool, job = self._scheduler.prepare(wanted)
@@ -88,6 +94,19 @@ class ExplanationRoutes:
             decision.attempts = [replace(attempt, verdict=verdict, why=why, shadow=None, prefill=attempt)]
             decision.attempts[0].note_leg(pool.fleet, decode)
         return decision
+
+
+def _expiry(remains: Remains) -> str:
+    facts = [
+        f"came {max(time.time() - remains.unix_s, 0):.0f} s ago",
+        f"went to {remains.rank}" if remains.rank else "reached no rank",
+        None if remains.ttft_s is None else f"had its first token after {remains.ttft_s:.3f} s",
+        None if remains.status is None else f"ended with status {remains.status}",
+    ]
+    return (
+        f"The decision for request {remains.request_id} has expired, as newer ones needed its room. "
+        f"The request {', '.join(filter(None, facts))}. Its log line has more."
+    )
 
 
 def _api(route: str | None, body: bytes) -> Api:

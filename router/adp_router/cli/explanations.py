@@ -11,6 +11,7 @@ from adp_router.cli.admin import printable
 _WIDTH = 1000  # a row that wraps, or is cut short, is of no use in a pipe
 _REUSE = ("branch", "cpu", "disk", "layer", "moved", "credited")
 _HEADINGS = {"prefill": "Prefill", "decode": "Decode"}
+_WEIGHED = (None, "lowest_cost", "tie", "only_rank")  # with any other `picked_by`, `why` is not what decided
 
 
 def plain_console() -> Console:
@@ -58,6 +59,9 @@ def print_explanation(decision: dict[str, Any]) -> None:
 
 def _print_leg(console: Console, leg: dict[str, Any]) -> None:
     console.print(f"\n{_headline(leg)}", style="bold")
+    unit = leg.get("cost_unit")
+    if story := list(filter(None, (leg.get("picker_reason"), unit and f"Costs are in {unit}."))):
+        console.print(" ".join(story))
     if ranks := [rank for rank in leg["ranks"] if rank["excluded"] != "role"]:
         console.print(_table(ranks, leg["chosen"]))
     if others := len(leg["ranks"]) - len(ranks):
@@ -68,7 +72,7 @@ def _headline(attempt: dict[str, Any]) -> str:
     if attempt["chosen"] is None:
         return "No rank is chosen."
     notes = [
-        attempt["why"],
+        attempt["why"] if attempt.get("picked_by") in _WEIGHED else attempt["picked_by"],
         attempt.get("unpaired") and f"not paired: {attempt['unpaired']}",
         attempt.get("prices") and _prices(**attempt["prices"]),
         attempt["runner_up"] and f"runner-up {attempt['runner_up']}",
@@ -84,15 +88,16 @@ def _headline(attempt: dict[str, Any]) -> str:
 def _prices(paired_s: float | None, whole_s: float | None, **later_fields: object) -> str | None:
     if paired_s is None or whole_s is None:
         return None
-    return f"costs {paired_s:.4g} as a pair, {whole_s:.4g} whole"
+    return f"costs {paired_s:.4g} s as a pair, {whole_s:.4g} s whole"
 
 
 def _table(ranks: list[dict[str, Any]], chosen: str | None) -> Table:
     ranks = sorted(ranks, key=lambda rank: (rank["id"] != chosen, inf if rank["total"] is None else rank["total"]))
     terms = list(ranks[0]["costs"])
+    priced = [*terms, "cost"] if terms else []
     kinds = [kind for kind in _REUSE if any(rank.get(f"{kind}_tokens") for rank in ranks)]
     table = Table("rank", box=None, pad_edge=False)
-    for title in ("matched", "pending", *kinds, "requests", "to prefill", *terms, "cost"):
+    for title in ("matched", "pending", *kinds, "requests", "to prefill", *priced):
         table.add_column(title, justify="right")
     for title in ("excluded", "cache from", "load from"):
         table.add_column(title)
@@ -101,12 +106,12 @@ def _table(ranks: list[dict[str, Any]], chosen: str | None) -> Table:
         pending = rank["expected_tokens"] - matched - rank.get("credited_tokens", 0)
         reuse = (rank[f"{kind}_tokens"] for kind in kinds)
         counts = matched, pending, *reuse, rank["active_requests"], rank["queued_prefill_tokens"]
-        costs = *(rank["costs"][term] for term in terms), rank["total"]
+        costs = [*(rank["costs"][term] for term in terms), rank["total"]] if terms else []
         table.add_row(
             rank["id"],
             *map(str, counts),
             *("-" if cost is None else f"{cost:.0f}" if abs(cost) >= 1000 else f"{cost:.4g}" for cost in costs),
-            rank["excluded"] or "-",
+            rank.get("outage") or rank["excluded"] or "-",
             *(_input(**rank["inputs"][kind]) for kind in ("cache", "load")),
             style="green" if rank["id"] == chosen else "dim" if rank["excluded"] else None,
         )

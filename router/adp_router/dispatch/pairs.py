@@ -76,9 +76,8 @@ def skip_prefill(
     if alone_s[rank] >= paired_s:
         return None
     job.leg, job.unpaired, request.leg, request.allowed = Leg.WHOLE, "cheaper", Leg.WHOLE, wholes
-    return Verdict(
-        request, ranks, [], 0, rank, "cost", costs=[("whole", np.where(wholes, alone_s, 0.0))], total=alone_s
-    )
+    costs = [("whole", np.where(wholes, alone_s, 0.0))]
+    return Verdict(request, ranks, [], 0, rank, "cost", costs=costs, total=alone_s, cost_unit="seconds")
 
 
 def decode_leg(prefill: Job, *, streams: bool, transfers: bool = True) -> Job:

@@ -19,6 +19,7 @@ from adp_router.fleet.fleet import Fleet
 from adp_router.fleet.matching import Trust
 from adp_router.messages.placement import PlacementRequest
 from adp_router.messages.record import RequestRecord
+from adp_router.observe.expired import SHORT_ID, Expired
 from adp_router.observe.inputs import RankInputs, read_inputs, realigned
 from adp_router.observe.legs import reword, side_of
 
@@ -36,9 +37,11 @@ _OUTCOME_FIELDS = (
     *("status", "ended_by", "error", "cached_tokens", "output_tokens"),
     *("ttft_s", "duration_s", "prefill_s", "handover_s", "transfer_s"),
 )
-_NO_ATTEMPT = dict.fromkeys(("runner_up", "decided_by", "held_for", "retry", "shadow", "leg", "prices", "prefill")) | {
-    "ranks": ()
-}
+_ATTEMPT_FIELDS = (
+    *("runner_up", "decided_by", "picked_by", "picker_reason", "cost_unit"),
+    *("held_for", "retry", "shadow", "leg", "prices", "prefill"),
+)
+_NO_ATTEMPT = dict.fromkeys(_ATTEMPT_FIELDS) | {"ranks": ()}
 
 
 def reason_for(fleet: Fleet, verdict: Verdict, job: Job) -> str | None:
@@ -95,6 +98,7 @@ class Attempt:
         for at, (rank, inputs) in enumerate(zip(ranks, self.inputs, strict=True)):
             is_unanswered = self.unanswered is not None and bool(self.unanswered[at])
             is_listed = endpoints[at] in listed
+            rank["outage"] = inputs.outage if rank["excluded"] == "down" else None
             rank["inputs"] = inputs.describe(
                 self.made_s,
                 self.probe_age_s,
@@ -133,6 +137,7 @@ class Decision:
     def summary(self) -> dict[str, Any]:
         last, record = self.attempts[-1] if self.attempts else None, self.record
         first = last and (last.prefill or last)
+        reason = first and first.verdict.reason
         return {
             "request_id": self.request_id,
             "client_request_id": None if record is None else record.client_request_id,
@@ -144,6 +149,7 @@ class Decision:
             "prefill_rank": last and last.prefill_rank,
             "unpaired": last and last.unpaired,
             "why": None if first is None else first.why,
+            "picked_by": reason and reason.word,
             "held_s": None if first is None else round(first.verdict.held_s, 6),
             "prompt_tokens": self.prompt_tokens,
             "matched_tokens": self.matched_tokens,
@@ -162,11 +168,20 @@ class Decisions:
 
     def __init__(self) -> None:
         self.used_bytes = 0
+        self.expired = Expired()
         self._kept: OrderedDict[str, Decision] = OrderedDict()
-        self._inputs: WeakKeyDictionary[Fleet, tuple[float, int, list[RankInputs]]] = WeakKeyDictionary()
+        self._inputs: WeakKeyDictionary[Fleet, tuple[float, BoolArray, list[RankInputs]]] = WeakKeyDictionary()
 
-    def find(self, request_id: str) -> Decision | None:
-        return self._kept.get(request_id)
+    def find(self, wanted: str) -> Decision | None:
+        """By its id, or else the newest with that as the client's id or as the start of its own."""
+        if wanted in self._kept:
+            return self._kept[wanted]
+        may_be_short = len(wanted) >= SHORT_ID
+        for request_id, decision in reversed(self._kept.items()):
+            is_named = decision.record is not None and decision.record.client_request_id == wanted
+            if is_named or (may_be_short and request_id.startswith(wanted)):
+                return decision
+        return None
 
     def recent(self, count: int) -> list[Decision]:
         """The newest first."""
@@ -192,10 +207,11 @@ class Decisions:
         size = _ATTEMPT_BYTES + 8 * ranks * (_ARRAYS_BESIDE_COSTS + len(verdict.costs))
         if verdict.request.reuse is not None:
             size += _ATTEMPT_BYTES + 8 * ranks * len(verdict.request.reuse)
-        read_s, layout, inputs = self._inputs.get(fleet) or (0.0, 0, [])
-        if layout != fleet.layout or now_s - read_s > INPUTS_LAST_S:
+        read_s, available, inputs = self._inputs.get(fleet) or (0.0, None, [])
+        # The fleet makes that array anew whenever ranks come, go or change their state.
+        if available is not fleet.available or now_s - read_s > INPUTS_LAST_S:
             inputs, size = read_inputs(fleet, feeds), size + ranks * _RANK_INPUTS_BYTES
-            self._inputs[fleet] = now_s, fleet.layout, inputs
+            self._inputs[fleet] = now_s, fleet.available, inputs
         if verdict.ranks.ids is not fleet.ids:  # ranks came or went while the job's task waited for its turn
             inputs = realigned(inputs, fleet.ids, verdict.ranks.ids)
         report = job.report
@@ -229,9 +245,13 @@ class Decisions:
             decision.record, decision.fallback, decision.arm = record, record.fallback, record.arm
             if decision.attempts and record.unpaired:  # only the reply shows that it ended in its prefill
                 decision.attempts[-1].unpaired = record.unpaired
+        elif record.rank:  # it has outlived its decision
+            self.expired.add(record.id, time.time() - record.duration_s, record.rank, record)
 
     def _charge(self, decision: Decision, size: int) -> None:
         decision.size_bytes += size
         self.used_bytes += size
         while len(self._kept) > MAX_DECISIONS or self.used_bytes > MAX_BYTES:
-            self.used_bytes -= self._kept.popitem(last=False)[1].size_bytes
+            request_id, oldest = self._kept.popitem(last=False)
+            self.used_bytes -= oldest.size_bytes
+            self.expired.add(request_id, oldest.unix_s, oldest.rank, oldest.record)

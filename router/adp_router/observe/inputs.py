@@ -6,6 +6,7 @@ from typing import NamedTuple
 from adp_router.engines.feed import Feed
 from adp_router.fleet.feeds import Feeds
 from adp_router.fleet.fleet import Fleet
+from adp_router.fleet.health import Health, State
 from adp_router.fleet.ranks import Rank
 
 _UNHEARD = ("no_answer", "not_asked")
@@ -17,6 +18,8 @@ class RankInputs(NamedTuple):
     cache_doubt: str | None
     load_source: str
     load_read_s: float | None
+    outage: str | None = None
+    """Why the rank takes no requests."""
 
     def describe(
         self, now_s: float, probe_age_s: float | None, *, is_unanswered: bool, is_listed: bool, drifts: bool
@@ -45,19 +48,29 @@ class RankInputs(NamedTuple):
 
 def read_inputs(fleet: Fleet, feeds: Feeds) -> list[RankInputs]:
     """One for each rank, in the fleet's order."""
+    available = fleet.available.tolist()
 
     def of_rank(rank: Rank) -> RankInputs:
         feed, read_s = feeds.of_rank.get(rank), rank.endpoint.load_read_s
-        load_source = "probe" if rank.endpoint.probe_reports_load else "leases" if read_s is None else "scraped"
         heard_s = None if feed is None else feed.heard_s
-        return RankInputs(rank.source, heard_s, _doubt(rank, feed), load_source, read_s)
+        outage = None if available[rank.index] else _outage(rank.health)
+        return RankInputs(rank.source, heard_s, _doubt(rank, feed), load_source(rank), read_s, outage)
 
     return [of_rank(rank) for rank in fleet.ranks]
+
+
+def load_source(rank: Rank) -> str:
+    endpoint = rank.endpoint
+    return "probe" if endpoint.probe_reports_load else "leases" if endpoint.load_read_s is None else "scraped"
 
 
 def realigned(inputs: list[RankInputs], ids: Sequence[str], wanted_ids: Sequence[str]) -> list[RankInputs]:
     of_id = dict(zip(ids, inputs, strict=True))
     return [of_id.get(name, RankInputs("unknown", None, None, "unknown", None)) for name in wanted_ids]
+
+
+def _outage(health: Health) -> str | None:
+    return health.reason if health.state is State.DOWN else health.state
 
 
 def _doubt(rank: Rank, feed: Feed | None) -> str | None:

@@ -13,7 +13,9 @@ from adp_router.cli.settings import fail
 
 
 def explain(
-    request_id: Annotated[str | None, typer.Argument(help="The x-request-id of a recent reply.")] = None,
+    request_id: Annotated[
+        str | None, typer.Argument(help="The x-request-id of a recent reply, its first 8 characters, or the client's.")
+    ] = None,
     body: Annotated[Path | None, typer.Option(help="A file with a request's JSON body, or - for stdin.")] = None,
     prompt: Annotated[str | None, typer.Option(help="A user's message, to be explained as a chat.")] = None,
     model: Annotated[str | None, typer.Option(help="The model for --prompt, if the router serves several.")] = None,
