@@ -2,13 +2,14 @@
 
 import asyncio
 from collections.abc import Callable, Hashable
+from math import inf
 from operator import attrgetter
 from ssl import SSLContext
 
 import aiohttp
 import numpy as np
 
-from adp_policies import BoolArray, IntArray
+from adp_policies import BoolArray, FloatArray, IntArray
 from adp_router.cache.keys import Prompt, Scope
 from adp_router.engines.client import Client
 from adp_router.fleet.fleet import Fleet
@@ -26,6 +27,9 @@ _STALL_S = 0.005
 _AFTER_STALL_S = 0.002
 _MAX_ROUND = 64
 _DOWN_FOR_S = 5.0
+_FRESH_S = 1.0
+_WATCHED_FOR_S = 5.0
+_LATE = ("timeout", "silent", "backed_up")
 _HELLO = attrgetter("hello")
 
 
@@ -51,6 +55,8 @@ class Prober:
         """When each rank that counts as down was last reported so."""
         self._last_was_plain = False
         self._last_model: str | None = None
+        self._watched_until_s = -inf
+        self._load_layout = 0
         self._session = session
         self._router_id = router_id
         self.targets: list[Target] = []
@@ -68,6 +74,15 @@ class Prober:
     def start(self) -> None:
         self._keepers = {}
         self._follow_endpoints()
+        self._tasks.keep(self._keep_loads_fresh)
+
+    def watch(self) -> None:
+        """Somebody is looking at the ranks' load, so for a while it is kept fresh even where that takes JSON calls."""
+        self._watched_until_s = self._clock() + _WATCHED_FOR_S
+
+    def problem_of(self, target: Target) -> str | None:
+        """`unreachable`, `refused` or `bad_reply`, or `late` if requests often go without its answer."""
+        return target.problem or ("late" if target.misses.are_frequent(self._clock(), self._last_ticket) else None)
 
     async def close(self) -> None:
         self._keepers = None
@@ -100,8 +115,24 @@ class Prober:
     async def refresh(self, *, of_all: bool) -> None:
         """Ask for load and health alone: all endpoints, or those that have called a rank down."""
         if self.targets and self._last_model is not None:
-            ranks = np.full(len(self._fleet.ranks), of_all)
-            await self._join(Prompt.unread(Scope(self._last_model), 0), ranks, is_refresh=True)[1]
+            await self._ask_for_load(self._last_model, np.full(len(self._fleet.ranks), of_all))
+
+    async def _keep_loads_fresh(self) -> None:
+        """Load comes with the probes of requests, so without these the last of it would stand for ever."""
+        while True:
+            await asyncio.sleep(_FRESH_S)
+            now_s, model = self._clock(), self._last_model or self._fleet.config.model
+            may_call = model is not None and now_s < self._watched_until_s
+            ranks = np.zeros(len(self._fleet.ranks), np.bool_)
+            for target in self._healthy:
+                if may_call or target.hello is not None:
+                    ranks[[rank.index for endpoint in target.endpoints for rank in endpoint.ranks]] = True
+            ranks &= now_s - self.load_read_s >= _FRESH_S / 2
+            if ranks.any():
+                await self._ask_for_load(model or "", ranks)
+
+    async def _ask_for_load(self, model: str, ranks: BoolArray) -> None:
+        await self._join(Prompt.unread(Scope(model), 0), ranks, is_refresh=True)[1]
 
     def _join(
         self, prompt: Prompt, ranks: BoolArray | None, *, is_refresh: bool = False
@@ -213,6 +244,7 @@ class Prober:
             ]
         fleet.foreign[:] = table[-1, frames.LOAD].T
         np.divide(table[-1, frames.KV_USAGE], frames.KV_USAGE_SCALE, fleet.kv_usage)
+        self.load_read_s.fill(self._clock())
         matches = table[:, : frames.FLAGS].copy()  # jobs hold these for long
         return [
             ProbeReport(fleet.layout, matches[at, frames.MATCHED], matches[at, frames.PENDING], None)
@@ -228,6 +260,7 @@ class Prober:
         foreign = np.maximum(rows[frames.LOAD].T - round_.own * counts_ours[:, None], 0)
         np.copyto(fleet.foreign, foreign, where=has_load[:, None])
         np.copyto(fleet.kv_usage, rows[frames.KV_USAGE] / frames.KV_USAGE_SCALE, where=has_load)
+        self.load_read_s[has_load] = self._clock()
         asked = self._probed if round_.asked is None else self._probed & round_.asked
         for target in self._healthy if round_.asked is None else self._targets_of(round_.asked):
             for endpoint in target.endpoints:
@@ -255,6 +288,8 @@ class Prober:
     def _count_failure(self, round_: Round, target: Target, reason: str, queries: int) -> None:
         if not round_.is_refresh:
             self._metrics.probe_failures(self._fleet.name, target.name, reason).inc(queries)
+            if reason in _LATE:
+                target.misses.add(self._clock(), round_.first_ticket, queries)
 
     def _follow_endpoints(self) -> None:
         """A target stays, with its stream, for as long as nothing that it was made from changes."""
@@ -294,6 +329,10 @@ class Prober:
     def _follow_fleet(self) -> None:
         self._follow_endpoints()
         ranks = self._fleet.ranks
+        if self._load_layout != self._fleet.layout:  # the fleet has forgotten what was reported
+            self._load_layout = self._fleet.layout
+            self.load_read_s: FloatArray = np.full(len(ranks), -inf)
+            """When a probe last gave each rank's load."""
         heard = ((rank, at_s) for rank, at_s in self._heard_down_s.items() if rank.index != GONE)
         self._heard_down_s = {rank: at_s for rank, at_s in heard if rank.report and not rank.endpoint.has_table}
         self._healthy = [target for target in self.targets if any(one.healthy for one in target.endpoints)]

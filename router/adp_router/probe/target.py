@@ -15,6 +15,7 @@ from adp_router.fleet.lockstep import Basis
 from adp_router.fleet.ranks import Endpoint
 from adp_router.peer import legacy, table
 from adp_router.probe import frames, json_form
+from adp_router.probe.misses import Misses
 from adp_router.probe.rounds import Round
 from adp_router.probe.stream_client import Stream
 from adp_router.telemetry.tasks import Tasks
@@ -46,6 +47,9 @@ class Target:
         self.endpoints = endpoints
         self.name = endpoints[0].name
         self.stream: Stream | None = None
+        self.problem: str | None = None
+        """Why its last call failed, until one succeeds."""
+        self.misses = Misses()
         self._fleet = fleet
         self._client = client
         self._router_id = router_id
@@ -58,7 +62,7 @@ class Target:
         self._is_closed = False
         self._unanswered = 0
         self._silent_since_s = 0.0
-        self._last_problem: str | None = None
+        self._has_answered = False
         self._count = legacy.RankCount()
 
     @property
@@ -117,8 +121,11 @@ class Target:
                 status = error.status if isinstance(error, CallError) else None
                 if status is not None and status < 500:
                     self._retry_s = _ASK_AGAIN_S
-                if status in (401, 403):
-                    self._fail(status, str(error))
+                # One that answers by JSON may well hang up on a request for the stream.
+                if status in (401, 403) or (status is None and not self._has_answered):
+                    self._fail(status, str(error) or "no answer")
+                elif status is not None and self.problem == "unreachable":
+                    self.problem = None
             finally:
                 if self.stream is not stream:
                     stream.close()
@@ -137,7 +144,7 @@ class Target:
     def _greet(self, hello: frames.Hello) -> None:
         if self._is_closed:
             return
-        self._unanswered = 0
+        self._unanswered, self.problem = 0, None
         first = self.endpoints[0]
         if first.is_sidecar and len(self.endpoints) == 1:
             table.follow(self._fleet, first, hello.table)
@@ -154,7 +161,7 @@ class Target:
 
     def _take_rows(self, ticket: int, queries: int, rows: bytes) -> None:
         self._unanswered = 0
-        self._last_problem = None
+        self.problem = None
         self._deliver(self, ticket, queries, rows)
 
     async def _call(self, ticket: int, query: orjson.Fragment) -> None:
@@ -167,6 +174,7 @@ class Target:
                 self._unanswered = 0
             self._deliver(self, ticket, 1, self._fail(status, str(error)))
         else:
+            self._has_answered = True
             for endpoint in self.endpoints:
                 if self._offers_token_by_json(endpoint):
                     endpoint.offered_token = json_form.read_peer_token(answer)
@@ -185,8 +193,8 @@ class Target:
     def _fail(self, status: int | None, detail: str) -> str:
         """Name the failure, and log it unless it is the one that was logged last."""
         reason = "unreachable" if status is None else "refused" if status in (401, 403) else "bad_reply"
-        if reason != self._last_problem:
-            self._last_problem = reason
+        if reason != self.problem:
+            self.problem = reason
             if reason == "refused":
                 _log.error("The probe of %s is refused (%s); set cache.token to a peer token.", self.name, detail)
             else:
