@@ -23,6 +23,12 @@ def emulated_tokenizer(tmp_path_factory):
     return os.fspath(folder)
 
 
+@pytest.fixture
+def by_hand(monkeypatch):
+    """The history of the status page moves only by `tests.support.pages.step`."""
+    monkeypatch.setattr("adp_router.observe.requests.STEP_S", 3600)
+
+
 @pytest.fixture(autouse=True)
 def _no_hidden_failures(caplog):
     """The router survives its own faults by logging them, which would hide them from a test."""

@@ -17,6 +17,7 @@ from adp_router.observe.requests import RequestTelemetry
 from adp_router.sim.emulator import Emulator
 from adp_router.telemetry.lag import watch_lag
 from adp_router.telemetry.metrics import Metrics
+from tests.support.pages import page_data, step_after
 from tests.support.paths import ROOT
 from tests.support.routers import ids, running
 from tests.support.split_stubs import split_pool
@@ -130,13 +131,11 @@ async def test_predicted_and_real_hits_reach_the_metrics_and_the_page():
         async with running({"url": engine.url, "cache": {"source": "probe"}}) as router:
             for _ in range(2):
                 await router.complete(ids(65), max_tokens=4, stream=True, stream_options={"include_usage": True})
-            await until(lambda: len(router.lines) == 2)
-            scheduler, kinds = router.router.scheduler, ("prompt", "matched", "reported", "cached")
-            scheduler.telemetry.history.step([pool.dispatcher for pool in scheduler.pools])
-            history = (await router.admin("/page/data")).json["history"]
+            await step_after(router, 2)
+            history, kinds = (await page_data(router))["history"], ("prompt", "matched", "reported", "cached")
             assert [await router.metric(f"adp_{kind}_tokens_total") for kind in kinds] == [130, 64, 130, 64]
             assert [sum(step[f"{kind}_tokens"] for step in history) for kind in kinds] == [130, 64, 130, 64]
-            assert history[-1]["ttft_p95_s"] >= history[-1]["ttft_median_s"] > 0
+            assert history[-1]["ttft_p99_s"] >= history[-1]["ttft_median_s"] > 0
             for name in ("ttft", "time_between_tokens", "hold", "probe"):
                 assert await router.metric(f"adp_{name}_seconds_count") == 2
 

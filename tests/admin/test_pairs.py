@@ -10,6 +10,7 @@ from aiohttp import web
 from adp_router.observe import decisions
 from tests.admin.test_explanations import by_id, completion
 from tests.support.decisions import assert_decisions_stay_within, decision_of
+from tests.support.pages import step
 from tests.support.routers import ids
 from tests.support.split_stubs import HANDED, NOTHING_HANDED, decode_reply, split_pool
 from tests.support.stubs import usage
@@ -164,9 +165,8 @@ async def test_the_shadow_is_asked_once_and_about_the_prefill_leg():
 @pytest.mark.parametrize("protocol", ["nixl", "sglang"])
 async def test_a_pair_is_one_active_request_from_start_to_end(protocol):
     def active():
-        scheduler = router.router.scheduler
-        scheduler.telemetry.history.step([pool.dispatcher for pool in scheduler.pools])
-        return scheduler.telemetry.history.steps[-1]["active"]
+        step(router)
+        return router.router.scheduler.telemetry.history.steps[-1]["active"]
 
     async def is_decoding():
         return await router.active() == [0, 1]

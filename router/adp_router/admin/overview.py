@@ -1,40 +1,44 @@
 """All that the status page shows. Its form is private to the page, and changes with it."""
 
-from collections.abc import Iterator
+import time
+from math import inf
 from typing import Any
 
 from adp_router.admin.experiments import describe_experiments
+from adp_router.admin.findings import conditions, problems, rise
+from adp_router.admin.findings.standouts import standouts
+from adp_router.admin.findings.words import ShownRank
 from adp_router.admin.status import describe_rank, memory_parts
+from adp_router.fleet.arms import owner_of
 from adp_router.fleet.ranks import Rank
 from adp_router.observe.decisions import MAX_DECISIONS, Decision
-from adp_router.observe.drift import ADVICE
+from adp_router.observe.first_tokens import FirstTokens
 from adp_router.scheduler.pool import Pool
 from adp_router.scheduler.scheduler import Scheduler
 
 _DECISIONS, _RUNNING_DECISIONS = 12, 3
-_NAMED_RANKS = 4
-_NEARLY_FULL = 0.98
+_UNKNOWN_LOAD = dict.fromkeys(("other_requests", "kv_usage", "load_age_s"))
 
 
 def overview(scheduler: Scheduler) -> dict[str, Any]:
-    pools = [_describe_pool(pool) for pool in scheduler.pools]
-    warnings = [
-        text for pool, shown in zip(scheduler.pools, pools, strict=True) for text in _warnings(pool, shown["ranks"])
-    ]
-    warnings += scheduler.telemetry.fallbacks.warnings()
-    if (
-        scheduler.table.evicted_blocks
-        and scheduler.table.used_bytes > _NEARLY_FULL * scheduler.config.limits.mirror_memory
-    ):
-        warnings.append("The router's memory for blocks is full, so it forgets some; raise limits.mirror_memory.")
-    if scheduler.telemetry.last_reload_was_refused:
-        warnings.append("The changed configuration was refused, so the router runs on the old one. Its log says why.")
+    telemetry = scheduler.telemetry
+    pools = []
+    warnings: list[str] = []
+    notes: list[str] = []
+    for pool in scheduler.pools:
+        pool.prober.watch()
+        pools.append(shown := _describe_pool(pool, telemetry.history.first_tokens))
+        warnings += problems.warnings_of_pool(pool, shown["ranks"])
+        notes += problems.notes_of_pool(pool, shown["ranks"])
     return {
+        "time": round(time.time(), 3),
         "pools": pools,
-        "warnings": warnings,
+        "warnings": [*warnings, *problems.warnings_of_router(scheduler), *rise.sentences(telemetry.history)],
+        "notes": notes,
+        "logged": [one._asdict() for one in telemetry.logged.newest_first()],
         **describe_experiments(scheduler),
-        "history": list(scheduler.telemetry.history.steps),
-        "decisions": [decision.summary() for decision in _shown(scheduler.telemetry.decisions.recent(MAX_DECISIONS))],
+        "history": list(telemetry.history.steps),
+        "decisions": [decision.summary() for decision in _shown(telemetry.decisions.recent(MAX_DECISIONS))],
         "memory": [part._asdict() for part in memory_parts(scheduler).values()],
     }
 
@@ -46,40 +50,43 @@ def _shown(recent: list[Decision]) -> list[Decision]:
     return [recent[at] for at in sorted(list(places)[:_DECISIONS]) if at < len(recent)]
 
 
-def _describe_pool(pool: Pool) -> dict[str, Any]:
+def _describe_pool(pool: Pool, first_tokens: FirstTokens) -> dict[str, Any]:
     fleet = pool.fleet
-    ranks = [describe_rank(pool, rank) | {"cache_fill": _cache_fill(pool, rank)} for rank in fleet.ranks]
+    ranks = [_show_rank(pool, rank, first_tokens) for rank in fleet.ranks]
     return {
         "name": fleet.name,
         "preset": fleet.config.policy.preset,
         "is_split": fleet.split is not None,
+        "is_ready": fleet.is_ready,
+        "waiting": len(pool.dispatcher.waiting),
+        "standouts": [one._asdict() for one in sorted(standouts(ranks), reverse=True)],
         "ranks": ranks,
+    }
+
+
+def _show_rank(pool: Pool, rank: Rank, first_tokens: FirstTokens) -> ShownRank:
+    """What nothing reports is null, as is what a rank reported before it went down."""
+    shown = describe_rank(pool, rank, first_tokens)
+    shown |= conditions.condition_of(shown)
+    is_lost = not rank.endpoint.healthy or shown["condition"] == "down"
+    if is_lost or shown["load_age_s"] is None:
+        shown |= _UNKNOWN_LOAD
+    elif not shown["kv_usage"] and (shown["active_requests"] or shown["other_requests"]):
+        shown["kv_usage"] = None  # a report of load need not have it, and running requests always hold some
+    return shown | {
+        "endpoint": rank.endpoint.name,
+        "number": rank.number,
+        "arm": owner_of(pool.fleet.arms, rank),
+        "condition_age_s": round(pool.fleet.clock() - rank.health.since_s, 1),
+        "idle_s": round(pool.fleet.clock() - rank.placed_s, 1) if rank.placed_s > -inf else None,
+        "cache_fill": None if is_lost else _cache_fill(pool, rank),
     }
 
 
 def _cache_fill(pool: Pool, rank: Rank) -> float | None:
     """None where the rank is probed, or the size of its cache is not known."""
-    fleet, endpoint, mirror = pool.fleet, rank.endpoint, rank.mirror
-    capacity = endpoint.config.cache.capacity_tokens or endpoint.capacity_tokens or rank.learned_capacity_tokens
+    fleet, mirror, capacity = pool.fleet, rank.mirror, rank.capacity_tokens
     if rank.source == "probe" or not capacity:
         return None
     mirrored = 0 if mirror is None else fleet.table.size(mirror.lane) * (mirror.block_size or 0)
     return min(max(mirrored, fleet.table.size(rank.learned_lane) * fleet.match_block_size) / capacity, 1.0)
-
-
-def _warnings(pool: Pool, ranks: list[dict[str, Any]]) -> Iterator[str]:
-    name, audit = pool.fleet.name, pool.audit
-    if not ranks:
-        yield f"Pool {name} has no ranks: discovery finds nothing that is ready, or fails. The router's log says which."
-    yield from filter(None, (drift.warning for drift in audit.of_route.values()))
-    if audit.pin_is_ignored:
-        yield f"In pool {name}, blocks turn up on other ranks than chosen: {ADVICE['pin']}."
-    unheard = [rank for rank in ranks if rank["healthy"] and rank["source"] == "events" and not rank["connected"]]
-    for problem, troubled in (
-        ("Down", [rank for rank in ranks if rank["state"] == "down"]),
-        ("Set aside for failing requests", [rank for rank in ranks if rank["substate"] in ("ejected", "avoided")]),
-        ("No connection to the KV events", unheard),
-    ):
-        if troubled:
-            more = f" and {len(troubled) - _NAMED_RANKS} more" if len(troubled) > _NAMED_RANKS else ""
-            yield f"{problem} in pool {name}: {', '.join(rank['id'] for rank in troubled[:_NAMED_RANKS])}{more}."

@@ -1,21 +1,27 @@
 """The router's present state, as `/v1/ranks`, the gauges and the page tell it."""
 
+import time
 from math import inf
 from typing import Any, NamedTuple
 
+from adp_router.dispatch.speeds import slowness_of
 from adp_router.fleet.ranks import LOAD_NAMES, Rank
+from adp_router.observe.first_tokens import FirstTokens
 from adp_router.scheduler.pool import Pool
 from adp_router.scheduler.scheduler import Scheduler
 
 
 def describe_ranks(scheduler: Scheduler) -> list[dict[str, Any]]:
-    return [describe_rank(pool, rank) for pool in scheduler.pools for rank in pool.fleet.ranks]
+    first_tokens = scheduler.telemetry.history.first_tokens
+    return [describe_rank(pool, rank, first_tokens) for pool in scheduler.pools for rank in pool.fleet.ranks]
 
 
-def describe_rank(pool: Pool, rank: Rank) -> dict[str, Any]:
+def describe_rank(pool: Pool, rank: Rank, first_tokens: FirstTokens) -> dict[str, Any]:
     fleet, mirror, feed = pool.fleet, rank.mirror, pool.feeds.of_rank.get(rank)
     target = next((target for target in pool.prober.targets if rank.endpoint in target.endpoints), None)
     lockstep = fleet.lockstep[rank.endpoint.replica]
+    times = first_tokens.recent(rank, fleet.clock())
+    slowness = slowness_of(pool.dispatcher.latency.table, rank.index)
     return {
         "id": rank.id,
         "pool": fleet.name,
@@ -32,12 +38,25 @@ def describe_rank(pool: Pool, rank: Rank) -> dict[str, Any]:
         "other_requests": int(fleet.foreign[rank.index, 0]),
         "learned_limit": int(limit) if (limit := pool.dispatcher.learned_limit(rank, fleet.clock())) < inf else None,
         "kv_usage": float(fleet.kv_usage[rank.index]),
+        "load_age_s": _load_age_s(pool, rank),
+        "ttft_streams": times.streams,
+        "ttft_median_s": times.median_s,
+        "ttft_p95_s": times.p95_s,
+        "prefill_slowness": slowness["prefill"],
+        "decode_slowness": slowness["decode"],
         "source": rank.source,
         "connected": feed.is_connected if feed else None if target is None else target.hello is not None,
         "block_size": rank.block_size,
         "known_blocks": fleet.table.size(rank.learned_lane) + (fleet.table.size(mirror.lane) if mirror else 0),
         "partial": mirror is not None and mirror.partial,
     }
+
+
+def _load_age_s(pool: Pool, rank: Rank) -> float | None:
+    """Of what the rank has reported, by a probe or a scrape. None if it has reported nothing."""
+    probed_s, scraped_s = pool.prober.load_read_s.item(rank.index), rank.endpoint.load_read_s
+    age_s = min(pool.fleet.clock() - probed_s, inf if scraped_s is None else time.monotonic() - scraped_s)
+    return round(age_s, 3) if age_s < inf else None
 
 
 class MemoryPart(NamedTuple):

@@ -114,6 +114,14 @@ def learn(
     _learn_pool(constants, samples, shares, min(max(np.log(seconds / predicted_s), -_MAX_ERROR), _MAX_ERROR))
 
 
+def slowness_of(table: FloatArray, rank: int) -> dict[str, float]:
+    """By phase, for people to read."""
+    return {
+        "prefill": round(table.item(PREFILL_SLOWNESS, rank), 2),
+        "decode": round(table.item(DECODE_SLOWNESS, rank), 2),
+    }
+
+
 class Speeds:
     """The evidence behind the constants and the slowness of a `LatencyModel`."""
 

@@ -17,6 +17,7 @@ _PROBLEMS = {
     "no_template": f"have no chat template, {_BY_BYTES}; give the pool one, or set tokenizer: engine",
     "tokenize_timeout": "are not tokenized in time; raise timeouts.tokenize",
     "tokenize_busy": f"find the tokenizer busy, {_BY_LOAD}; add workers",
+    "policy_error": f"make the policy fail, {_BY_LOAD}; the router's log has the error",
     "unreadable": f"are served by the engine though the router cannot read them, {_BY_LOAD}; run adp-router doctor",
 }
 

@@ -1,64 +1,140 @@
 """The last minutes of the whole router in a few figures, so that the status page has a past when it is opened."""
 
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain
+from operator import itemgetter
 from random import randrange
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from adp_router.dispatch.dispatcher import Dispatcher
+from adp_router.dispatch.jobs import Job
+from adp_router.messages.record import RequestRecord
+from adp_router.messages.results import Usage
+from adp_router.observe.first_tokens import FirstTokens, quantile
 
 STEP_S = 1.0
+WINDOW_STEPS = 10
+"""Percentiles are over so many steps."""
 _STEPS = 300
-_MAX_TTFTS = 256
-_STEPS_OF_TTFTS = 10
+_STEPS_OF_ENDINGS = 60
+_MAX_STREAMS = 256
+_FATES = ("served", "refused", "failed", "rejected", "left")
+
+Stream = tuple[float, float, str, str]
+"""Its time to the first token, the part of that before it had a rank, its pool, and the rank that prefilled."""
+
+
+class Ending(NamedTuple):
+    """All values come from the configuration or from fixed lists, so there are few of these."""
+
+    pool: str
+    status: int
+    ended_by: str
+    error: str | None
+    unpaired: str | None
+    was_retried: bool
+
+    @property
+    def fate(self) -> Literal["served", "refused", "failed", "rejected", "left"]:
+        if self.status == 429 or (self.status == 503 and self.ended_by == "router"):
+            return "refused"
+        if self.status >= 500 or self.ended_by in ("upstream", "timeout"):
+            return "failed"
+        if self.ended_by in ("client", "client_timeout"):
+            return "left"
+        return "rejected" if self.status >= 400 else "served"
 
 
 @dataclass(slots=True)
-class Tally:
-    """What has ended since the last step."""
+class _Tally:
+    """What has ended since the last step. A request is audited if its reply gave its cached tokens."""
 
-    requests: int = 0
-    failures: int = 0
+    prompts: int = 0
     prompt_tokens: int = 0
     matched_tokens: int = 0
+    audited: int = 0
     reported_tokens: int = 0
+    audited_matched_tokens: float = 0
     cached_tokens: int = 0
     streams: int = 0
-    ttfts_s: list[float] = field(default_factory=list)
-    """An even sample of those of the streams."""
-
-    def add_ttft(self, ttft_s: float) -> None:
-        self.streams += 1
-        if self.streams <= _MAX_TTFTS:
-            self.ttfts_s.append(ttft_s)
-        elif (at := randrange(self.streams)) < _MAX_TTFTS:
-            self.ttfts_s[at] = ttft_s
+    sample: list[Stream] = field(default_factory=list)
+    endings: dict[tuple[Any, ...], int] = field(default_factory=dict)
+    """By the fields of `Ending`, as a plain tuple is much quicker to make."""
 
 
 class History:
     def __init__(self) -> None:
-        self.tally = Tally()
         self.steps: deque[dict[str, Any]] = deque(maxlen=_STEPS)
-        self._ttfts_s: deque[list[float]] = deque(maxlen=_STEPS_OF_TTFTS)
+        self.first_tokens = FirstTokens()
+        self.streams: list[Stream] = []
+        """An even sample of each of the last `WINDOW_STEPS`."""
+        self._tally = _Tally()
+        self._samples: deque[list[Stream]] = deque(maxlen=WINDOW_STEPS)
+        self._endings: deque[dict[tuple[Any, ...], int]] = deque(maxlen=_STEPS_OF_ENDINGS)
+        self._stepped_s = time.monotonic()
+
+    def served(self, job: Job, usage: Usage) -> None:
+        assert job.lease is not None
+        tally, length, matched = self._tally, job.prompt.length, job.lease.matched_tokens
+        tally.prompts += 1
+        tally.prompt_tokens += length
+        tally.matched_tokens += matched
+        if usage.cached_tokens is not None:
+            reported = usage.prompt_tokens or length
+            tally.audited += 1
+            tally.reported_tokens += reported
+            tally.cached_tokens += usage.cached_tokens
+            tally.audited_matched_tokens += matched and matched * reported / length  # ours may be counted in bytes
+
+    def finished(self, record: RequestRecord) -> None:
+        tally = self._tally
+        ending = record.pool, record.status, record.ended_by, record.error, record.unpaired, record.attempts > 1
+        tally.endings[ending] = tally.endings.get(ending, 0) + 1
+        if record.ttft_s is not None:
+            stream = record.ttft_s, record.placement_s or 0.0, record.pool, record.prefill_rank or record.rank
+            tally.streams += 1
+            if tally.streams <= _MAX_STREAMS:
+                tally.sample.append(stream)
+            elif (at := randrange(tally.streams)) < _MAX_STREAMS:
+                tally.sample[at] = stream
+
+    def recent_endings(self) -> Counter[Ending]:
+        """Of the last minute."""
+        counts: Counter[tuple[Any, ...]] = Counter()
+        for endings in (*self._endings, self._tally.endings):
+            counts.update(endings)
+        return Counter({Ending(*ending): count for ending, count in counts.items()})
 
     def step(self, pools: Sequence[Dispatcher]) -> None:
-        tally, self.tally = self.tally, Tally()
-        self._ttfts_s.append(tally.ttfts_s)
-        ttfts_s = sorted(chain.from_iterable(self._ttfts_s))
+        tally, self._tally = self._tally, _Tally()
+        since_s, self._stepped_s = self._stepped_s, time.monotonic()
+        self.first_tokens.forget_gone()
+        self._endings.append(tally.endings)
+        self._samples.append(tally.sample)
+        self.streams = list(chain.from_iterable(self._samples))
+        ttfts_s, waits_s = (sorted(map(itemgetter(at), self.streams)) for at in range(2))
+        fates = dict.fromkeys(_FATES, 0)
+        for ending, count in tally.endings.items():
+            fates[Ending(*ending).fate] += count
         self.steps.append(
             {
                 "time": round(time.time(), 3),
-                "requests": tally.requests,
-                "failures": tally.failures,
+                "seconds": round(self._stepped_s - since_s, 3),
+                **fates,
+                "prompts": tally.prompts,
                 "prompt_tokens": tally.prompt_tokens,
                 "matched_tokens": tally.matched_tokens,
+                "audited": tally.audited,
                 "reported_tokens": tally.reported_tokens,
+                "audited_matched_tokens": round(tally.audited_matched_tokens),
                 "cached_tokens": tally.cached_tokens,
-                "ttft_median_s": round(ttfts_s[len(ttfts_s) // 2], 4) if ttfts_s else None,
-                "ttft_p95_s": round(ttfts_s[int(len(ttfts_s) * 0.95)], 4) if ttfts_s else None,
+                "sampled_streams": len(ttfts_s),
+                "ttft_median_s": quantile(ttfts_s, 0.5),
+                "ttft_p99_s": quantile(ttfts_s, 0.99),
+                "wait_p99_s": quantile(waits_s, 0.99),
                 "waiting": sum(len(pool.waiting) for pool in pools),
                 "active": sum(map(_active_requests, pools)),
             }
