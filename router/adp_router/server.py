@@ -11,6 +11,7 @@ from typing import Self
 
 from adp_router.admin.gauges import Gauges
 from adp_router.admin.listener import AdminListener
+from adp_router.admin.rank_speeds import RankSpeeds
 from adp_router.config.changes import keys_that_need_a_restart
 from adp_router.config.schema import Config
 from adp_router.config.values import HostPort
@@ -81,9 +82,11 @@ class Router:
         certificates = await asyncio.to_thread(Certificates.load, config)
         await asyncio.to_thread(self._stores.provide_for, config)
         telemetry = RequestTelemetry(self.metrics, self._request_log, await self._open_recorder(stack))
+        stack.enter_context(telemetry.logged.listening())
         self.scheduler = scheduler = Scheduler(config, certificates.endpoints, telemetry, self._clock)
         stack.push_async_callback(scheduler.close)
         self.metrics.registry.register(Gauges(scheduler, self._stores))
+        self.metrics.registry.register(RankSpeeds(scheduler))
         self.http_worker = http_worker = HttpWorker(config, scheduler, self._clock)
         """With several workers it serves no client, and only reads the prompts that the admin listener explains."""
         stack.push_async_callback(http_worker.close)

@@ -18,6 +18,7 @@ from adp_router.messages.results import Usage
 from adp_router.observe.decisions import Decisions, reason_for
 from adp_router.observe.fallbacks import Fallbacks
 from adp_router.observe.history import STEP_S, History
+from adp_router.observe.logged import LoggedProblems
 from adp_router.observe.recording import Recorder
 from adp_router.telemetry.lag import watch_lag
 from adp_router.telemetry.logs import LineWriter
@@ -41,6 +42,7 @@ class RequestTelemetry:
         self.decisions = Decisions()
         self.history = History()
         self.fallbacks = Fallbacks()
+        self.logged = LoggedProblems()
         self.workers: dict[int, WorkerMemory] = {}
         self._recorder = recorder
 
@@ -97,22 +99,18 @@ class RequestTelemetry:
 
     def served(self, fleet: Fleet, job: Job, usage: Usage) -> None:
         assert job.lease is not None
-        tally = self.history.tally
-        tally.prompt_tokens += job.prompt.length
-        tally.matched_tokens += job.lease.matched_tokens
+        self.history.served(job, usage)
         if usage.cached_tokens is not None:
             name, rank, reported = fleet.name, job.lease.rank.id, usage.prompt_tokens or job.prompt.length
             self.metrics.reported_tokens(name, rank).inc(reported)
             self.metrics.cached_tokens(name, rank).inc(usage.cached_tokens)
-            tally.reported_tokens += reported
-            tally.cached_tokens += usage.cached_tokens
 
     def record(self, job: Job, usage: Usage) -> None:
         if self._recorder is not None:
             self._recorder.record(job, usage)
 
     def finished(self, record: RequestRecord, why: str | None, held_s: float | None) -> None:
-        metrics, pool, tally = self.metrics, record.pool, self.history.tally
+        metrics, pool = self.metrics, record.pool
         metrics.requests(pool, record.rank, record.status, record.ended_by).inc()
         if record.fallback is not None:
             metrics.fallbacks(pool, record.fallback).inc()
@@ -124,7 +122,6 @@ class RequestTelemetry:
             metrics.duration(pool).observe(record.duration_s)
         if record.ttft_s is not None:
             metrics.ttft(pool).observe(record.ttft_s)
-            tally.add_ttft(record.ttft_s)
             if record.output_tokens is not None and record.output_tokens > 1:
                 decode_s = record.duration_s - record.ttft_s
                 metrics.time_between_tokens(pool).observe(decode_s / (record.output_tokens - 1))
@@ -137,8 +134,7 @@ class RequestTelemetry:
             ):
                 if seconds is not None:
                     histogram(pool).observe(seconds)
-        tally.requests += 1
-        tally.failures += record.status >= 500 or record.ended_by in ("upstream", "timeout")
+        self.history.finished(record)
         self.decisions.finished(record)
         if self.request_log is not None and self.logs_requests:
             self.request_log.write(record.line(why, held_s))

@@ -24,6 +24,7 @@ class Endings:
         assert job is not None
         lease, decode = _lease_of(job), None if attempts.job is job else attempts.job
         pool.silence.answered(job, lease, now_s)
+        self._telemetry.history.first_tokens.add(lease, now_s)
         pool.dispatcher.prefilled(job, decode, now_s)
         attempts.prefill_usage = usage = lease.rank.server.completed(usage, job.route)
         self._audit(attempts, job, usage, now_s)
@@ -33,6 +34,8 @@ class Endings:
     def first_token(self, attempts: Attempts, job: Job, now_s: float) -> None:
         pool, lease = attempts.pool, job.lease
         assert lease is not None
+        if job.is_pinned and not job.is_forwarded:
+            self._telemetry.history.first_tokens.add(lease, now_s)
         pool.dispatcher.first_token(job, now_s)
         if not job.is_forwarded:
             pool.silence.answered(job, lease, now_s)
