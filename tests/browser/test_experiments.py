@@ -6,10 +6,8 @@ from playwright.async_api import expect
 from tests.support.experimenting import CANARY, against_round_robin, reported
 from tests.support.routers import running
 from tests.support.stubs import Stub
-from tests.support.waiting import PATIENCE_S
 
 pytestmark = pytest.mark.browser
-expect.set_options(timeout=1000 * PATIENCE_S)
 
 
 async def test_it_compares_the_arms_and_a_disagreement_opens_into_its_explanation(page, tmp_path):

@@ -7,16 +7,15 @@ import pytest
 from playwright.async_api import expect
 
 from adp_router.sim.emulator import Emulator
+from tests.support.browsers import OVERFLOWS
 from tests.support.routers import ids, running
 from tests.support.split_stubs import NOTHING_HANDED, split_pool
 from tests.support.stubs import Stub, usage
-from tests.support.waiting import PATIENCE_S, until
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.browser
-expect.set_options(timeout=1000 * PATIENCE_S)
 
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
-OVERFLOWS = "document.documentElement.scrollWidth > innerWidth"
 
 
 async def test_it_follows_the_traffic_and_a_decision_opens_into_its_explanation(page):
@@ -30,10 +29,10 @@ async def test_it_follows_the_traffic_and_a_decision_opens_into_its_explanation(
             await expect(page.locator(".readout").first).to_have_text("49%real49%predicted")
             await expect(page.locator(".readout").nth(1)).to_contain_text("median")
             await expect(page.locator("[data-rank='a/2']")).to_contain_text("drained")
-            await expect(page.locator("#totals")).to_have_text("2 of 3 ranks up")
+            await expect(page.locator("#totals")).to_have_text("2 of 3 ranks up, 1 drained")
             await page.click(f"[data-request='{reply.headers['x-request-id']}']")
             rows = page.locator("dialog tbody tr")
-            await expect(rows).to_contain_text([f"{reply.rank}chosen64", "runner-up", "excluded: down"])
+            await expect(rows).to_contain_text([f"{reply.rank}chosen64", "runner-up", "excluded: drained"])
             await expect(page.locator(".replica .tag, dt:has-text('prefill'), th:text('prefill rank')")).to_have_count(
                 0
             )
@@ -70,7 +69,7 @@ async def test_a_replica_with_two_roles_gives_each_ranks_own(page):
         endpoints = ({"url": stub.url, "replica": "r", "role": role} for role in ("prefill", "decode"))
         async with running(*endpoints) as router:
             await page.goto(router.admin_url)
-            await expect(page.locator("[data-rank]")).to_contain_text(["a/0prefill", "b/0decode"])
+            await expect(page.locator(".replica tbody tr")).to_contain_text(["a", "/0prefill", "b", "/0decode"])
 
 
 async def test_it_asks_for_a_token_and_works_with_a_read_token(page):
@@ -120,8 +119,8 @@ async def test_256_ranks_fit_wide_and_narrow_windows_in_both_themes(page, tmp_pa
             await until(lambda: stub.active == 100)
             await page.goto(router.admin_url)
             await expect(page.locator(".replica")).to_have_count(32)
-            cells = await page.locator("[data-rank]").all_text_contents()
-            assert (len(cells), sum(int(cell) for cell in cells if cell.isdigit())) == (256, 100)
+            cells = await page.locator("[data-rank] b").all_text_contents()
+            assert (len(cells), sum(map(int, cells))) == (256, 100)
             brightness = {}
             for theme in ("light", "dark"):
                 await page.emulate_media(color_scheme=theme)
@@ -148,7 +147,7 @@ async def test_it_warns_of_drift_of_ranks_that_are_down_and_of_a_router_that_is_
             for start in range(20):
                 await router.complete(ids(65, start))
             await page.goto(router.admin_url)
-            await expect(page.locator("#warnings li")).to_contain_text(["drift", "Down in pool *: b/0."])
+            await expect(page.locator("#warnings li")).to_contain_text(["drift", "Down in pool *: endpoint b ("])
             await page.screenshot(path=tmp_path / "warnings.png", full_page=True)
-    await expect(page.locator("#state")).to_have_text("unreachable")
+    await expect(page.locator("#state")).to_have_text("stale")
     await expect(page.locator("[data-rank]")).to_have_count(2)

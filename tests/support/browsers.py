@@ -5,6 +5,10 @@ from contextlib import asynccontextmanager
 
 from playwright.async_api import async_playwright
 
+DASH = "\N{EN DASH}"
+"""What the page shows for a figure that it does not know."""
+OVERFLOWS = "document.documentElement.scrollWidth > innerWidth"
+
 _FLAGS = [
     "--disable-gpu",
     "--disable-lcd-text",

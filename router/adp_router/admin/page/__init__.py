@@ -6,12 +6,12 @@ from importlib.resources import files
 
 from aiohttp import web
 
-_SCRIPTS = ("elements.js", "charts.js", "ranks.js", "experiments.js", "decisions.js", "main.js")
+_SCRIPTS = ("elements", "patching", "findings", "charts", "ranks", "pools", "experiments", "decisions", "main")
 
 
 class Page:
     def __init__(self) -> None:
-        style, script = _read("style.css"), "\n".join(map(_read, _SCRIPTS))
+        style, script = _read("style.css"), "\n".join(_read(f"{name}.js") for name in _SCRIPTS)
         self._body = _read("shell.html").replace("/*style*/", style).replace("/*script*/", script).encode()
         policy = (
             "default-src 'none'",

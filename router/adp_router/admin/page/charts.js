@@ -3,10 +3,12 @@
 const WINDOW_STEPS = 10;
 const MIN_SPAN_S = 30;
 
-const ratio = (part, of) => (steps) => (sum(steps, of) ? Math.min(sum(steps, part) / sum(steps, of), 1) : null);
-const perSecond = (key) => (steps) => sum(steps, key) / steps.length;
+const per = (part, of) => (steps) => (sum(steps, of) ? sum(steps, part) / sum(steps, of) : null);
+const ratio = (part, of) => (steps) => (sum(steps, of) ? Math.min(per(part, of)(steps), 1) : null);
 const latest = (key) => (steps) => steps.at(-1)[key];
+const ever = (key) => (history) => history.some((step) => step[key]);
 
+// A line is its name, its class, its function, and whether the history calls for it, if not always.
 const CHARTS = [
   {
     title: "Cache hit rate",
@@ -14,18 +16,36 @@ const CHARTS = [
     top: 1,
     lines: [
       ["real", "good", ratio("cached_tokens", "reported_tokens")],
-      ["predicted", "ink dashed", ratio("matched_tokens", "prompt_tokens")],
+      ["predicted", "ink dashed", ratio("audited_matched_tokens", "reported_tokens")],
+      ["predicted for all", "violet", ratio("matched_tokens", "prompt_tokens"), (history) => sum(history, "audited") < sum(history, "prompts")],
     ],
+    note(steps) {
+      const [audited, all] = [sum(steps, "audited"), sum(steps, "prompts")];
+      if (!all) return "No request was served in these 10 s";
+      if (!audited) return "No reply gave its cached tokens";
+      return audited < all ? `Of the ${percent(audited / all)} of replies that gave cached tokens` : "Every reply gave its cached tokens";
+    },
   },
   {
     title: "Time to first token",
     write: duration,
-    lines: [["median", "accent", latest("ttft_median_s")], ["p95", "violet", latest("ttft_p95_s")]],
+    lines: [
+      ["median", "accent", latest("ttft_median_s")],
+      ["p99", "violet", latest("ttft_p99_s")],
+      ["p99 in router", "warn", latest("wait_p99_s")],
+    ],
+    note: (steps) => (steps.at(-1).sampled_streams ? `From ${counted(steps.at(-1).sampled_streams, "stream")}` : "No stream ended in these 10 s"),
   },
   {
     title: "Requests a second",
     write: figure,
-    lines: [["finished", "accent", perSecond("requests")], ["failed", "bad", perSecond("failures")]],
+    lines: [
+      ["served", "accent", per("served", "seconds")],
+      ["refused", "warn", per("refused", "seconds")],
+      ["failed", "bad", per("failed", "seconds")],
+      ["rejected", "violet", per("rejected", "seconds"), ever("rejected")],
+      ["left", "faint", per("left", "seconds"), ever("left")],
+    ],
   },
   {
     title: "Requests in flight",
@@ -33,6 +53,9 @@ const CHARTS = [
     lines: [["on ranks", "accent", latest("active")], ["queued", "warn", latest("waiting")]],
   },
 ];
+
+// The chart that is pointed at, and where, from 0 to 100.
+let pointed = null;
 
 function roundUp(value) {
   const power = 10 ** Math.floor(Math.log10(value || 1));
@@ -53,7 +76,8 @@ function drawLine(kind, runs, isFilled) {
   return svg("g", { class: kind }, isFilled && svg("path", { class: "area", d: area }), stroke);
 }
 
-function drawChart({ title, write, top, lines }, history) {
+function drawChart({ title, write, top, lines, note }, history, isStale) {
+  lines = lines.filter(([, , , isCalledFor]) => isCalledFor?.(history) ?? true);
   const windows = history.map((_, at) => history.slice(Math.max(at + 1 - WINDOW_STEPS, 0), at + 1));
   const series = lines.map(([, , measure]) => windows.map(measure));
   top ??= roundUp(Math.max(0, ...series.flat()));
@@ -61,35 +85,30 @@ function drawChart({ title, write, top, lines }, history) {
   const spanS = Math.max(endS - (history[0]?.time ?? 0), MIN_SPAN_S);
   const x = (at) => 100 - (100 * (endS - history[at].time)) / spanS;
   const y = (value) => 100 - (100 * value) / top;
+  const last = history.length - 1;
+  const read = pointed?.title === title && last > 0 ? Math.max(history.findLastIndex((_, at) => x(at) <= pointed.x), 0) : last;
 
-  const cursor = svg("path", { class: "cursor" });
   const isWorthDrawing = (at) => at === 0 || series[at].some(Boolean);
   const drawn = lines.map(([, kind], at) => isWorthDrawing(at) && drawLine(kind, runsOf(series[at], x, y), at === 0));
   const grid = svg("path", { class: "grid", d: "M0,0 H100 M0,50 H100 M0,100 H100" });
+  const cursor = read < last && svg("path", { class: "cursor", d: `M${x(read)},0 V100` });
   const box = { viewBox: "0 0 100 100", preserveAspectRatio: "none", role: "img", "aria-label": title };
-  const plot = svg("svg", box, grid, drawn, cursor);
-  const readout = el("div", { class: "readout" });
-  const moment = el("span");
+  const entry = ([name, kind], line) => el("div", {}, el("b", {}, write(series[line][read])), span(`key ${kind}`), name);
 
-  function show(at) {
-    const isNow = at === history.length - 1;
-    const entry = ([name, kind], line) => el("div", {}, el("b", {}, write(series[line][at])), span(`key ${kind}`), name);
-    readout.replaceChildren(...lines.map(entry));
-    cursor.setAttribute("d", isNow ? "" : `M${x(at)},0 V100`);
-    moment.textContent = isNow ? "now" : timeOfDay(history[at].time);
-  }
-  plot.onpointermove = (event) => {
-    const pointed = (100 * event.offsetX) / plot.clientWidth;
-    if (history.length) show(Math.max(history.findLastIndex((_, at) => x(at) <= pointed), 0));
-  };
-  plot.onpointerleave = () => show(history.length - 1);
-  show(history.length - 1);
-
-  const scale = el("div", { class: "scale faint" }, el("span", {}, write(top)), el("span", {}, "0"));
-  const times = el("div", { class: "times faint" }, el("span", {}, `${duration(Math.round(spanS))} ago`), moment);
-  return el("div", { class: "card chart" }, el("h2", {}, title), readout, el("div", { class: "plot" }, plot, scale, times));
+  const scale = el("div", { class: "scale faint" }, span("", write(top)), span("", "0"));
+  const start = isStale ? timeOfDay(endS - spanS) : `${duration(Math.round(spanS))} ago`;
+  const times = last >= 0 && [span("", start), span("", read === last && !isStale ? "now" : timeOfDay(history[read].time))];
+  const plot = el("div", { class: "plot" }, svg("svg", box, grid, drawn, cursor), scale, el("div", { class: "times faint" }, times));
+  const remark = el("p", { class: "remark faint" }, last >= 0 && note?.(windows[read]));
+  return el("div", { class: "card chart" }, el("h2", {}, title), el("div", { class: "readout" }, lines.map(entry)), plot, remark);
 }
 
-function drawCharts(history) {
-  byId("charts").replaceChildren(...CHARTS.map((chart) => drawChart(chart, history)));
+function drawCharts(history, isStale) {
+  show(byId("charts"), CHARTS.map((chart) => drawChart(chart, history, isStale)));
+}
+
+function pointAt({ type, target, clientX }) {
+  const plot = type === "pointermove" && target.closest("svg");
+  const box = plot && plot.getBoundingClientRect();
+  pointed = plot ? { title: plot.getAttribute("aria-label"), x: (100 * (clientX - box.left)) / box.width } : null;
 }

@@ -9,6 +9,8 @@ const WHY = {
   front: ["front's choice", "violet", "A front router chose the rank."],
   warm_up: ["warm-up", "violet", "The rank had had no request yet."],
 };
+// With any other `picked_by`, the match was not weighed, and so `why` is not the reason.
+const WEIGHED = ["lowest_cost", "tie", "only_rank"];
 const REUSE = ["branch", "cpu", "disk", "layer", "moved", "credited"];
 const TERM_COLOURS = 6;
 const AWAITED = { room: "a rank with room", wave: "a wave of prefills", cache: "room in the caches" };
@@ -24,7 +26,13 @@ const UNPAIRED = {
   transfer_failed: ["warn", "It ran whole, as its transfers had failed."],
 };
 
-const whyTag = (why) => (why ? span(`tag ${WHY[why]?.[1] ?? ""}`, WHY[why]?.[0] ?? why) : "–");
+const wasWeighed = ({ picked_by }) => !picked_by || WEIGHED.includes(picked_by);
+
+function whyTag(decision) {
+  const { why, picked_by } = decision;
+  if (!wasWeighed(decision)) return span("tag accent", picked_by.replaceAll("_", " "));
+  return why ? span(`tag ${WHY[why]?.[1] ?? ""}`, WHY[why]?.[0] ?? why) : "–";
+}
 
 const unpairedTag = (why) => why && span(`tag ${UNPAIRED[why]?.[0] ?? ""}`, why.replaceAll("_", " "));
 
@@ -40,11 +48,11 @@ function drawDecisions(decisions) {
   const columns = [
     ["time", "faint optional", (one) => timeOfDay(one.time)],
     ["request", "", (one) => el("button", { class: "link" }, one.request_id.slice(0, 8))],
-    decisions.some((one) => one.tenant) && ["tenant", "clipped optional", (one) => one.tenant ?? "–"],
-    decisions.some((one) => one.arm) && ["arm", "clipped optional", (one) => one.arm ?? "–"],
-    decisions.some((one) => one.prefill_rank) && ["prefill rank", "clipped optional", (one) => one.prefill_rank ?? "–"],
-    ["rank", "clipped", (one) => one.chosen ?? "–"],
-    ["why", "", (one) => [whyTag(one.why), unpairedTag(one.unpaired), one.fallback && span("tag warn", one.fallback)]],
+    decisions.some((one) => one.tenant) && ["tenant", "wraps optional", (one) => one.tenant ?? "–"],
+    decisions.some((one) => one.arm) && ["arm", "wraps optional", (one) => one.arm ?? "–"],
+    decisions.some((one) => one.prefill_rank) && ["prefill rank", "wraps optional", (one) => one.prefill_rank ?? "–"],
+    ["rank", "wraps", (one) => one.chosen ?? "–"],
+    ["why", "", (one) => [whyTag(one), unpairedTag(one.unpaired), one.fallback && span("tag warn", one.fallback)]],
     ["prompt", "number optional", (one) => whole(one.prompt_tokens)],
     ["predicted hit", "wide optional", matched],
     ["real hit", "number optional", (one) => whole(one.outcome?.cached_tokens)],
@@ -53,7 +61,7 @@ function drawDecisions(decisions) {
     ["status", "number", outcomeOf],
   ].filter(Boolean);
   const list = table(columns, decisions, (one) => ({ "data-request": one.request_id }));
-  byId("decisions").replaceChildren(decisions.length ? list : el("p", { class: "faint" }, "No request has come yet."));
+  show(byId("decisions"), decisions.length ? list : el("p", { class: "faint" }, "No request has come yet."));
 }
 
 function inputOf({ source, age_s, doubt }) {
@@ -69,6 +77,7 @@ function drawLeg(attempt) {
   const part = (rank, term) => el("i", { class: colourOf(term), "--share": Math.max(rank.costs[term], 0) / dearest });
   const total = (rank) =>
     span("gauge", span("stack", terms.map((term) => part(rank, term))), span("", figure(rank.total)));
+  const exclusion = (rank) => span("tag warn", `excluded: ${rank.outage ?? rank.excluded}`);
   const pending = (rank) => rank.expected_tokens - rank.matched_tokens - (rank.credited_tokens ?? 0);
   const kinds = REUSE.filter((kind) => ranks.some((rank) => rank[`${kind}_tokens`]));
   const mark = (rank) => {
@@ -82,7 +91,7 @@ function drawLeg(attempt) {
     ["requests", "number", (rank) => whole(rank.active_requests)],
     ["to prefill", "number", (rank) => whole(rank.queued_prefill_tokens)],
     ...terms.map((term) => [[span(`key ${colourOf(term)}`), term], "number", (rank) => figure(rank.costs[term])]),
-    ["cost", "wide", (rank) => (rank.excluded ? span("tag warn", `excluded: ${rank.excluded}`) : total(rank))],
+    [attempt.cost_unit ? `cost, ${attempt.cost_unit}` : "", "wide", (rank) => (rank.excluded ? exclusion(rank) : terms.length > 0 && total(rank))],
     ["cache from", "", (rank) => inputOf(rank.inputs.cache)],
     ["load from", "", (rank) => inputOf(rank.inputs.load)],
   ];
@@ -90,8 +99,9 @@ function drawLeg(attempt) {
   const story = [
     attempt.retry && `The attempt before it failed (${attempt.retry}).`,
     UNPAIRED[attempt.unpaired]?.[1],
-    paired_s != null && whole_s != null && `It cost ${figure(paired_s)} as a pair, and ${figure(whole_s)} whole.`,
-    WHY[attempt.why]?.[2],
+    paired_s != null && whole_s != null && `It cost ${duration(paired_s)} as a pair, and ${duration(whole_s)} whole.`,
+    attempt.picker_reason,
+    wasWeighed(attempt) && WHY[attempt.why]?.[2],
     attempt.held_for && `It waited ${duration(attempt.held_s)} for ${AWAITED[attempt.held_for] ?? attempt.held_for}.`,
     attempt.shadow && `The shadow policy ${opinionOf(attempt.shadow)}.`,
   ];
@@ -121,12 +131,12 @@ function drawExplanation(decision) {
     ["prefill to first token", timed("transfer_s")],
     ["first token", duration(outcome?.ttft_s)],
     ["duration", duration(outcome?.duration_s)],
-    ["status", outcomeOf(decision)],
-  ].filter(([, value]) => value != null);
+    ["status", outcome ? outcomeOf(decision) : "still running when this was opened"],
+  ];
   const attempts = decision.ranks.length ? [...earlier, decision].flatMap(legsOf).map(drawLeg) : [el("p", {}, "It reached no rank.")];
   return [
     el("h2", {}, "Request ", el("code", {}, decision.request_id)),
-    el("dl", {}, facts.map(([name, value]) => el("div", {}, el("dt", {}, name), el("dd", {}, value)))),
+    factList(facts),
     ...attempts,
   ];
 }

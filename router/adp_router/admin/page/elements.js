@@ -16,6 +16,8 @@ const svg = (tag, attributes = {}, ...children) =>
   filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 const span = (kind, ...children) => el("span", { class: kind }, ...children);
 const meter = (kind, share) => el("span", { class: `meter ${kind}`, "--share": Math.min(share || 0, 1) });
+const factList = (pairs) =>
+  el("dl", {}, pairs.filter(([, value]) => value != null).map(([name, value]) => el("div", {}, el("dt", {}, name), el("dd", {}, value))));
 
 // A column is its title, its class, and a function from a row to its cell.
 function table(columns, rows, rowAttributes) {
@@ -35,6 +37,8 @@ const duration = orDash((s) => {
   if (s >= 120) return `${whole(s / 60)} min`;
   return s >= 1 ? `${figure(s)} s` : `${figure(Math.round(s * 1e4) / 10)} ms`;
 });
+const age = (s) => (s < 120 ? `${whole(Math.max(s, 0))} s` : s < 7200 ? `${whole(s / 60)} min` : `${whole(s / 3600)} h`);
 const timeOfDay = (unixS) => new Date(1000 * unixS).toLocaleTimeString("en-GB");
 const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
+const poolTitle = (name) => (name === "*" ? "Any model" : name);
 const sum = (rows, key) => rows.reduce((total, row) => total + row[key], 0);

@@ -74,5 +74,5 @@ function drawShadow({ pool, since, placements, different, errors, mean_change, e
 }
 
 function drawExperiments({ experiments, shadows }) {
-  byId("experiments").replaceChildren(...experiments.map(drawExperiment), ...shadows.map(drawShadow));
+  show(byId("experiments"), experiments.map(drawExperiment), shadows.map(drawShadow));
 }
