@@ -18,6 +18,9 @@ const VERDICTS = {
 };
 const SPLITS = { time: "in time slices", conversation: "by conversation" };
 
+// These are held still while they are in use, and the figures above them go on.
+let examplesOfPool = new Map();
+
 const signed = (write) => orDash((value) => `${value < 0 ? "−" : "+"}${write(Math.abs(value))}`);
 const rangeOf = (bounds, write) => bounds && span("faint optional", ` (${bounds.map(write).join(" to ")})`);
 const sinceWhen = (unixS) => `since ${new Date(1000 * unixS).toLocaleString("en-GB")}`;
@@ -59,7 +62,8 @@ function drawExperiment({ pool, split, since, baseline, arms, notes }) {
   return drawFinding("Arms", pool, facts, notes.map((note) => el("p", { class: "warn" }, note)), cards);
 }
 
-function drawShadow({ pool, since, placements, different, errors, mean_change, examples }) {
+function drawShadow({ pool, since, placements, different, errors, mean_change }) {
+  const examples = examplesOfPool.get(pool) ?? [];
   const share = `It disagrees on ${finePercent(placements ? different / placements : 0)} of ${counted(placements, "placement")}. `;
   const mean = mean_change && `Its rank then has on average ${changeOf(mean_change)}. `;
   const failures = errors > 0 && span("bad", `It failed on ${whole(errors)}; the router's log says why.`);
@@ -73,6 +77,7 @@ function drawShadow({ pool, since, placements, different, errors, mean_change, e
   return drawFinding("Shadow policy", pool, sinceWhen(since), card);
 }
 
-function drawExperiments({ experiments, shadows }) {
+function drawExperiments({ experiments, shadows }, mayMoveRows) {
+  if (mayMoveRows) examplesOfPool = new Map(shadows.map((shadow) => [shadow.pool, shadow.examples]));
   show(byId("experiments"), experiments.map(drawExperiment), shadows.map(drawShadow));
 }

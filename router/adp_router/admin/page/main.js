@@ -70,7 +70,7 @@ function draw(data) {
   show(byId("memory"), "Memory", data.memory.map(used));
   byId("held-still").hidden = !isInUse(byId("decisions"));
   if (byId("held-still").hidden) drawDecisions(data.decisions);
-  if (!isInUse(byId("experiments"))) drawExperiments(data);
+  drawExperiments(data, !isInUse(byId("experiments")));
 }
 
 async function refresh() {

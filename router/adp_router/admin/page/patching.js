@@ -40,5 +40,7 @@ const show = (parent, ...children) => patchChildren(parent, [...el("div", {}, ..
 function isInUse(part) {
   const selection = getSelection();
   const isSelected = !selection.isCollapsed && selection.containsNode(part, true);
-  return isSelected || part.querySelector("[data-request]:hover, [data-rank]:hover, button:focus-visible") != null;
+  // On a touch screen, what was last touched counts as hovered for ever.
+  const isPointedAt = matchMedia("(hover: hover)").matches && part.querySelector("[data-request]:hover, [data-rank]:hover");
+  return Boolean(isSelected || isPointedAt || part.querySelector("button:focus-visible"));
 }
