@@ -42,7 +42,8 @@ async def busy_page(stack: AsyncExitStack, traffic_s: float) -> Page:
         engine = await enter(Emulator(ranks=_RANKS, cache_blocks=4096, lockstep=True, events_port=0, replay_port=0))
         cache = {"address": engine.events_address, "replay": engine.replay_address}
         endpoints.append({"name": f"replica-{number}", "url": engine.url, "lockstep": True, "cache": cache})
-    router = await enter(running(*endpoints, pool={"model": "emulated"}, health={"load_interval": "1s"}))
+    pool = {"model": "emulated", "tokenizer": "engine"}
+    router = await enter(running(*endpoints, pool=pool, health={"load_interval": "1s"}))
     browser = await enter(chromium())
     for user in range(_USERS):
         stack.callback(asyncio.create_task(chat(router, random.Random(user))).cancel)
