@@ -10,7 +10,7 @@ from adp_router.sim.emulator import Emulator
 from tests.support.first_release import first_release
 from tests.support.processes import serving
 from tests.support.routers import configuration, ids, running, through
-from tests.support.stubs import never
+from tests.support.stubs import Stub, never
 from tests.support.topologies import ADAPTER, BASE, FAILING_REPLIES, answering, await_states, engine, serve, states
 from tests.support.waiting import until
 
@@ -53,6 +53,20 @@ async def test_later_turns_reach_the_rank_that_holds_them(pair):
     assert [reply.rank for reply in later] == [reply.rank for reply in first]
     assert [reply.rank for reply in later] == [f"a/{reply.headers['x-emulated-rank']}" for reply in later]
     assert {(reply.matched, reply.cached) for reply in later} == {(192, 192)}
+
+
+@pytest.mark.parametrize("pair", ["sidecar"], indirect=True)
+async def test_an_idle_front_hears_of_the_load_on_an_old_sidecar(pair):
+    async def reports(requests):
+        return (await front.ranks())["a/0"]["other_requests"] == requests
+
+    async with Stub() as stub, pair([stub.url]) as (front, sidecar):
+        stub.gate.clear()
+        reply = asyncio.create_task(sidecar.complete(ids(20), model=BASE))
+        await until(lambda: reports(1))
+        stub.gate.set()
+        await reply
+        await until(lambda: reports(0))
 
 
 async def test_faults_behind_the_sidecar_cost_no_request(pair):
