@@ -79,3 +79,21 @@ ROLE = chunk(role="assistant", content="")
 def test_the_first_token_is_the_first_event_that_carries_output(api, opening, output, size):
     assert not observed(opening, size, api).has_begun
     assert observed(opening + output, size, api).has_begun
+
+
+@pytest.mark.parametrize("size", [1, 7, 100_000])
+@pytest.mark.parametrize("count", [1, 2, 400])
+@pytest.mark.parametrize(
+    ("api", "opening", "output", "ending"),
+    [
+        (Api.CHAT, ROLE, chunk(content="\ndata: a"), b"data: [DONE]\n\n"),
+        (Api.COMPLETIONS, b"", event(choices=[{"text": "a"}]).replace(b"\n", b"\r\n"), ERRORS[0]),
+        (Api.RESPONSES, event("response.created", response=ECHO) * 2, event(type="response.output_text.delta"), b""),
+        (Api.MESSAGES, event(type="message_start", usage={"output_tokens": 2}), event("content_block_delta"), b""),
+    ],
+    ids=range(4),
+)
+def test_only_the_events_of_output_stand_in_for_tokens(api, opening, output, ending, count, size):
+    observer = observed(opening + output * count, size, api)
+    observer.add(ending)
+    assert observer.delivered(None) == (None, None, None, count)

@@ -4,6 +4,7 @@ import time
 
 from msgspec import Struct
 
+from adp_router.messages.bills import Bill, Delivered, bill_for
 from adp_router.messages.placement import Placement
 
 CLIENT_LEFT = 499
@@ -39,18 +40,31 @@ class RequestRecord(Struct):
     """From that reply to sending the decode leg."""
     transfer_s: float | None = None
     """From that reply to a stream's first token."""
+    delivered: Delivered | None = None
+    """Set if the request is this router's to bill."""
 
     def placed(self, placement: Placement, after_s: float) -> None:
         first = placement.leases[0]
         self.rank, self.matched_tokens = placement.leases[-1].rank_id, first.matched_tokens
         self.prefill_rank, self.unpaired = first.rank_id if placement.pairing else None, placement.unpaired
-        self.prefill_s = self.handover_s = self.transfer_s = None
+        self.cached_tokens = self.prefill_s = self.handover_s = self.transfer_s = None
         self.fallback = self.fallback or placement.fallback
         if self.placement_s is None:
             self.placement_s = after_s
 
-    def line(self, why: str | None, held_s: float | None) -> dict[str, object]:
-        """The arguments are what only the scheduler knows of the last attempt."""
+    def bill(self) -> Bill | None:
+        if (delivered := self.delivered) is None:
+            return None
+        if self.cached_tokens != delivered.cached_tokens and (self.cached_tokens is not None or self.is_paired):
+            delivered = delivered._replace(cached_tokens=self.cached_tokens)  # a decode rank counts all it fetched
+        return bill_for(delivered, self.prompt_tokens or 0, self.matched_tokens or 0)
+
+    @property
+    def is_paired(self) -> bool:
+        return self.prefill_rank is not None and self.unpaired is None
+
+    def line(self, why: str | None, held_s: float | None, bill: Bill | None) -> dict[str, object]:
+        """`why` and `held_s` are what only the scheduler knows of the last attempt."""
         placement_ms, held_ms, ttft_ms, duration_ms = _in_ms(self.placement_s, held_s, self.ttft_s, self.duration_s)
         line: dict[str, object] = {
             "time": int(time.time() * 1000) / 1000,
@@ -68,7 +82,9 @@ class RequestRecord(Struct):
             "prompt_tokens": self.prompt_tokens,
             "matched_tokens": self.matched_tokens,
             "cached_tokens": self.cached_tokens,
-            "output_tokens": self.output_tokens,
+            "output_tokens": self.output_tokens if bill is None else bill.tokens["output"],
+            "billed": bill and bill.tokens,
+            "estimated": bill and bill.estimated,
             "fallback": self.fallback,
             "attempts": self.attempts,
             "placement_ms": placement_ms,

@@ -15,6 +15,7 @@ from adp_router.fleet.fleet import Fleet
 from adp_router.messages.placement import PlacementRequest
 from adp_router.messages.record import RequestRecord
 from adp_router.messages.results import Usage
+from adp_router.observe.billing import Billing
 from adp_router.observe.decisions import Decisions, reason_for
 from adp_router.observe.fallbacks import Fallbacks
 from adp_router.observe.history import STEP_S, History
@@ -38,6 +39,7 @@ class RequestTelemetry:
         self.request_log = request_log
         self.logs_requests = True
         self.last_reload_was_refused = False
+        self.billing = Billing(metrics)
         self.decisions = Decisions()
         self.history = History()
         self.fallbacks = Fallbacks()
@@ -65,6 +67,7 @@ class RequestTelemetry:
             endpoint={endpoint.name for fleet in fleets for endpoint in fleet.endpoints},
             arm={arm for fleet in fleets for arm in fleet.arms},
             rank={rank for fleet in fleets for rank in fleet.ids},
+            tenant=self.billing.prune(),
         )
 
     def placed(
@@ -137,11 +140,13 @@ class RequestTelemetry:
             ):
                 if seconds is not None:
                     histogram(pool).observe(seconds)
+        if (bill := record.bill()) is not None:
+            self.billing.add(pool, record.tenant or "", bill)
         tally.requests += 1
         tally.failures += record.status >= 500 or record.ended_by in ("upstream", "timeout")
         self.decisions.finished(record)
         if self.request_log is not None and self.logs_requests:
-            self.request_log.write(record.line(why, held_s))
+            self.request_log.write(record.line(why, held_s, bill))
 
     async def _keep_books(self, pools: Callable[[], Sequence[Dispatcher]]) -> None:
         for steps in count(1):

@@ -1,9 +1,11 @@
 """The proxy's `Transport`: takes one request from aiohttp through its attempts, and ends its reply."""
 
 from adp_policies.legs import Leg
+from adp_router.messages.bills import Delivered
 from adp_router.messages.errors import RefusedError
 from adp_router.messages.placement import Placement, RankLease
-from adp_router.messages.results import Result, says_more
+from adp_router.messages.results import Result, Usage, says_more
+from adp_router.prompts.apis import Api
 from adp_router.proxy.calls import Call, Caller
 from adp_router.proxy.exchange import Exchange
 from adp_router.proxy.http import read_body
@@ -72,7 +74,7 @@ class Delivery:
         ):
             if not exchange.is_passing:
                 exchange.release()
-            self._log_ending(exchange, self._result)
+            self._log_ending(exchange, self._result, None)
             if not is_whole:
                 exchange.tell_of_cut()
         elif not client.status:
@@ -109,10 +111,20 @@ class Delivery:
         if self._exchange is None or says_more(outcome.result, self._result):
             self._exchange, self._result = call.exchange, outcome.result
         if call.exchange is not None and call.exchange.is_passing:
-            self._log_ending(call.exchange, outcome.result)
+            self._log_ending(call.exchange, outcome.result, usage)
 
-    def _log_ending(self, exchange: Exchange, result: Result) -> None:
+    def _log_ending(self, exchange: Exchange, result: Result, usage: Usage | None) -> None:
         record, ended_by = self._context.record, exchange.ended_by or "client"
         record.ended_by = "timeout" if ended_by == "recall" else ended_by
         if result is Result.ERROR and exchange.is_stream:
             record.ended_by, record.error = "upstream", "stream_error"
+        if record.delivered is None and exchange.has_begun and (usage is not None or exchange.is_stream):
+            record.delivered = self._to_bill(exchange, usage)
+
+    def _to_bill(self, exchange: Exchange, usage: Usage | None) -> Delivered | None:
+        """A front bills what it sends through a sidecar."""
+        api = self._context.api
+        if api is None or self._context.peer is not None or not exchange.client.is_committed:
+            return None
+        delivered = exchange.observer.delivered(usage)
+        return delivered._replace(output_tokens=0) if api is Api.EMBEDDINGS else delivered

@@ -39,19 +39,22 @@ class UsageScanner:
     def trim(self) -> None:
         self._scan(len(self.tail) - _AROUND_BYTES)
         cut = len(self.tail) - _AROUND_BYTES - len(_USAGE)
-        self._events += self.tail.count(_EVENT, 0, cut + len(_EVENT) - 1)
+        self._events = self._events_before(cut + len(_EVENT) - 1)
         del self.tail[:cut]
 
     def result(self) -> Usage:
         self._scan(len(self.tail))
         counts = self._counts
         if not counts:
-            return Usage(events=self._events + self.tail.count(_EVENT) or None)
+            return Usage(events=self._events_before(len(self.tail)) or None)
         read = counts.get(b"cache_read_input_tokens")
         output = counts.get(b"completion_tokens", counts.get(b"output_tokens"))
         if read is not None and b"input_tokens" in counts:  # Messages leaves the cached tokens out of its input
             return Usage(counts[b"input_tokens"] + read + counts.get(b"cache_creation_input_tokens", 0), read, output)
         return Usage(counts.get(b"prompt_tokens", counts.get(b"input_tokens")), counts.get(b"cached_tokens"), output)
+
+    def _events_before(self, end: int) -> int:
+        return self._events + self.tail.count(_EVENT, 0, end)
 
     def _scan(self, end: int) -> None:
         """Read the last usage that starts before `end`, and for Messages also the one before it."""

@@ -13,6 +13,7 @@ from adp_router.scheduler.targeting import pairing_of
 
 def placement_of(attempts: Attempts, job: Job, telemetry: RequestTelemetry, now_s: float) -> Placement:
     """Where both legs of a pair run at once, this places the decode leg too. Raises `RefusedError`."""
+    attempts.cached_tokens = None  # an earlier attempt's prefill leg may have told them
     leases, split = [_grant(attempts, job, telemetry)], attempts.pool.fleet.split
     if job.leg is not Leg.PREFILL or not job.may_pair:
         return Placement(leases, job.fallback, None, job.unpaired)

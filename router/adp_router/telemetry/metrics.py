@@ -1,4 +1,4 @@
-"""The counters and histograms. Label values come from the configuration or a fixed list, never from a client."""
+"""The counters and histograms. Label values come from the configuration or a fixed list, or have a bound."""
 
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
@@ -35,6 +35,7 @@ class Metrics(Collector):
         self.reported_tokens = counter(
             "reported_tokens", "Prompt tokens of the replies that said how many were cached.", "pool", "rank"
         )
+        self.tenant_tokens = counter("tenant_tokens", "Billed tokens.", "pool", "tenant", "kind", "basis")
         self.predictions = counter("predictions", "Predictions set against the engine.", "pool", "rank", "outcome")
         self.prediction_error = counter(
             "prediction_error_tokens", "Tokens by which predictions missed.", "pool", "rank"
