@@ -147,6 +147,7 @@ class Router:
         self._admin.configure(prepared.intake, None if config.admin.tokens.are_set else self._own_peer_token)
         self._admin_http.ssl = prepared.certificates.admin
         self.scheduler.telemetry.logs_requests = config.log.requests
+        self.scheduler.telemetry.billing.configure(config)
 
     def _peer_tokens(self, config: Config) -> Sequence[str]:
         tokens = config.admin.tokens
