@@ -28,6 +28,8 @@ class RequestRecord(Struct):
     fallback: str | None = None
     attempts: int = 0
     stale_connections: int = 0
+    read_s: float | None = None
+    """From arrival until its prompt was read."""
     placement_s: float | None = None
     ttft_s: float | None = None
     duration_s: float = 0.0
@@ -97,6 +99,10 @@ class RequestRecord(Struct):
             line |= {"prefill_rank": self.prefill_rank, "unpaired": self.unpaired}
             line |= zip(("prefill_ms", "handover_ms", "transfer_ms"), times, strict=True)
         return line
+
+
+def is_failure(status: int, ended_by: str) -> bool:
+    return status >= 500 or ended_by in ("upstream", "timeout")
 
 
 def _in_ms(*times_s: float | None) -> list[float | None]:

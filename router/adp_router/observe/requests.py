@@ -13,7 +13,7 @@ from adp_router.experiments.shadow import Opinion
 from adp_router.fleet.feeds import Feeds
 from adp_router.fleet.fleet import Fleet
 from adp_router.messages.placement import PlacementRequest
-from adp_router.messages.record import RequestRecord
+from adp_router.messages.record import RequestRecord, is_failure
 from adp_router.messages.results import Usage
 from adp_router.observe.billing import Billing
 from adp_router.observe.decisions import Decisions, reason_for
@@ -143,7 +143,7 @@ class RequestTelemetry:
         if (bill := record.bill()) is not None:
             self.billing.add(pool, record.tenant or "", bill)
         tally.requests += 1
-        tally.failures += record.status >= 500 or record.ended_by in ("upstream", "timeout")
+        tally.failures += is_failure(record.status, record.ended_by)
         self.decisions.finished(record)
         if self.request_log is not None and self.logs_requests:
             self.request_log.write(record.line(why, held_s, bill))

@@ -1,7 +1,8 @@
 """One request to one rank, from finding a connection to the outcome. An attempt is one call, or a pair's several."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from math import inf
+from typing import TYPE_CHECKING
 
 from aiohttp import web
 from msgspec import Struct
@@ -18,6 +19,9 @@ from adp_router.request.context import RequestContext
 from adp_router.request.rewriting import STREAM_FORMS, Rewriter
 from adp_router.request.usage import response_id
 from adp_router.telemetry.shortage import is_shortage
+
+if TYPE_CHECKING:
+    from adp_router.proxy.spans import RequestSpans
 
 _STALE_WITHIN_S = 0.25  # a connection that closes later than this after a request was not closed for being idle
 _MAX_REPLY_BYTES = 16 * 2**20  # of a prefill leg, beyond the prompt that it may give back
@@ -42,7 +46,7 @@ class Call(Struct):
 class Caller:
     """Makes the calls of one client's request."""
 
-    __slots__ = ("_may_reuse", "client", "clock", "context", "relay")
+    __slots__ = ("_may_reuse", "client", "clock", "context", "relay", "spans")
 
     def __init__(
         self, request: web.BaseRequest, context: RequestContext, relay: Relay, clock: Callable[[], float]
@@ -51,10 +55,21 @@ class Caller:
         self.context = context
         self.relay = relay
         self.clock = clock
+        self.spans = None if relay.tracing is None else relay.tracing.begin(context, request.method)
         self._may_reuse = context.api is not None  # any other request must not be sent twice, even by mistake
 
-    async def make(self, call: Call) -> None:
+    def make(self, call: Call) -> Awaitable[None]:
         """Sends it once at most."""
+        return self._make(call) if self.spans is None or call.body is None else self._make_traced(call, self.spans)
+
+    async def _make_traced(self, call: Call, spans: "RequestSpans") -> None:
+        span, call.headers = spans.begin_call(call.lease, call.headers)
+        try:
+            await self._make(call)
+        finally:
+            spans.end_call(span, call.outcome, 0 if call.exchange is None else call.exchange.reply.status)
+
+    async def _make(self, call: Call) -> None:
         relay, lease = self.relay, call.lease
         try:
             upstream = relay.upstream(lease.address)

@@ -39,10 +39,15 @@ class Delivery:
         context, relay, tenant = self._context, self._caller.relay, self._context.tenant
         of_tenant = () if tenant is None else (tenant.name, tenant.allowance.share, context.lose_body)
         context.reservation = BodyReservation(relay.buffers, *of_tenant)
-        return await read_body(self._caller.client.request, relay.max_body, relay.timeouts.client, context.reservation)
+        body = await read_body(self._caller.client.request, relay.max_body, relay.timeouts.client, context.reservation)
+        if self._caller.spans is not None:
+            self._caller.spans.received()
+        return body
 
     async def send(self, placement: Placement) -> None:
         context, lease = self._context, placement.leases[0]
+        if self._caller.spans is not None:
+            self._caller.spans.placed()
         if placement.pairing is not None:
             pair = Pair(self._caller)
             try:
@@ -88,6 +93,8 @@ class Delivery:
         self._exchange = None  # it refers back to this, and would wait for the collector
         if not self._caller.client.is_committed:
             self._context.drop_body()
+        if self._caller.spans is not None:
+            self._caller.spans.end(self._caller.client.status or self._context.record.status)
 
     def _call(self, lease: RankLease) -> Call:
         context, record, headers = self._context, self._context.record, self._context.headers

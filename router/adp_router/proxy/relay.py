@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Mapping
 from ssl import SSLContext
+from typing import TYPE_CHECKING
 
 from adp_router.config.schema import Config
 from adp_router.config.tls import EndpointTls
@@ -12,6 +13,9 @@ from adp_router.proxy.exchange import Exchange
 from adp_router.proxy.upstream import Upstream
 from adp_router.request.buffers import Buffers
 from adp_router.request.context import RequestContext
+
+if TYPE_CHECKING:
+    from adp_router.proxy.spans import Tracing
 
 _SWEEP_INTERVAL_S = 0.1
 _REVIEW_INTERVAL_S = 0.25
@@ -25,6 +29,7 @@ class Relay:
         self.scheduler = scheduler
         self.keeps_clients = True
         self.buffers = Buffers()
+        self.tracing: Tracing | None = None
         self.exchanges: dict[Exchange, RequestContext] = {}
         self._clock = clock
         self._upstreams: dict[Address, Upstream] = {}

@@ -26,6 +26,7 @@ from adp_router.proxy.relay import Relay
 from adp_router.request.intake import Intake
 from adp_router.telemetry.lag import watch_lag
 from adp_router.telemetry.tasks import Tasks
+from adp_router.telemetry.tracing import close_provider, open_provider
 
 _log = logging.getLogger(__name__)
 
@@ -98,6 +99,7 @@ class HttpWorker:
         self.relay = Relay(scheduler, clock)
         self.listener = Listener(scheduler, self.relay, clock)
         self._scheduler = scheduler
+        self._clock = clock
         self._http: HttpServer | None = None
         self._tasks = Tasks()
         self._loaded: dict[object, PromptReader] = {}
@@ -126,6 +128,10 @@ class HttpWorker:
 
     async def serve(self, listener: socket.socket) -> None:
         assert self._http is not None
+        if (provider := await asyncio.to_thread(open_provider)) is not None:
+            from adp_router.proxy.spans import Tracing
+
+            self.relay.tracing = Tracing(provider, self._clock)
         await self._http.start(listener)
         for loop in (self.relay.keep_sweeping, self.relay.keep_reviewing, partial(watch_lag, self._report)):
             self._tasks.keep(loop)
@@ -149,6 +155,8 @@ class HttpWorker:
         await self._tasks.close()
         self.relay.close()
         self.threads.close()
+        if self.relay.tracing is not None:
+            await asyncio.to_thread(close_provider, self.relay.tracing.provider)
 
     def _report(self, lag_s: float) -> None:
         self._scheduler.report(Vitals(lag_s, self.token_cache.used_bytes, self.relay.buffers.used_bytes))
