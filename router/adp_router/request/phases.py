@@ -38,6 +38,7 @@ async def serve(
         context.body = await transport.receive()
         received_s = clock()
         await intake.read(context)
+        record.read_s = clock() - record.arrived_s
         while not results or (context.body is not None and _tries_again(context, results, intake)):
             try:
                 placement = await scheduler.place(key, context.wanted)
