@@ -10,6 +10,7 @@ from adp_router.cli.main import app
 from adp_router.config.document import Document
 from adp_router.config.load import load_config
 from adp_router.config.tls import ListenerTls
+from adp_router.config.values import parse_host_port
 from tests.support.mirrors import recorded
 from tests.support.stubs import Stub
 
@@ -60,6 +61,38 @@ async def test_init_names_the_keys_variable_and_never_the_key(tmp_path):
     assert "--api-key-env" in refused.stderr
     assert 'api_key: "${KEY}"' in text
     assert "hunter2" not in text
+
+
+@pytest.mark.parametrize(
+    ("listen", "admin_listen", "tokens"),
+    [("0.0.0.0:9000", "localhost:9001", ()), ("[::]:9000", ":9001", ("hunter2",)), ("[::1]:80", "[::1]:81", ())],
+)
+async def test_init_writes_the_listeners_and_a_token_where_one_is_needed(
+    tmp_path, listen, admin_listen, tokens, monkeypatch
+):
+    monkeypatch.setenv("ADP_TOKEN", "hunter2")
+    async with Stub() as stub:
+        path = await init(tmp_path, stub.url, "--listen", listen, "--admin-listen", admin_listen)
+    config = load_config(Document.read(path))
+    assert (config.listen, config.admin.listen) == (parse_host_port(listen), parse_host_port(admin_listen))
+    assert config.admin.tokens.admin == tokens
+    assert "hunter2" not in path.read_text()
+    assert (await run("check", path)).exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        (["--listen", "8080"], "a host and a port"),
+        (["--admin-listen", "0.0.0.0:8081"], "export ADP_TOKEN="),
+        (["--listen", "127.0.0.1:8081"], "listen"),
+    ],
+)
+async def test_init_writes_no_listeners_that_would_fail_check(flags, said):
+    async with Stub() as stub:
+        result = await run("init", stub.url, *flags, env={"ADP_TOKEN": None})
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert said in result.stderr
 
 
 async def test_init_trusts_the_authority_that_it_is_given_and_writes_it_down(tmp_path, certificates):

@@ -9,7 +9,9 @@ from pathlib import Path
 from ssl import SSLContext
 from typing import NamedTuple
 
-from adp_router.config.schema import EndpointConfig
+from adp_router.config.schema import Config, EndpointConfig
+from adp_router.config.sections import AdminConfig
+from adp_router.config.values import HostPort
 from adp_router.doctor import draft_roles
 from adp_router.doctor.survey import SglangModel, Survey, ask_part, sglang_model, survey
 from adp_router.engines.client import CallError, Client, open_session
@@ -25,10 +27,9 @@ _TIMEOUT_S = 10.0
 _PLAIN = re.compile(r"(?!(true|false|null)$)[a-z/][\w./:-]*(?<!:)", re.ASCII | re.IGNORECASE)
 _HEAD = """\
 # Written by `adp-router init`. Test it with `adp-router doctor -c FILE`, and run it with `adp-router serve -c FILE`.
-listen: 127.0.0.1:8080  # where clients connect
+listen: {}  # where clients connect
 admin:
-  listen: 127.0.0.1:8081  # metrics, probes and status; off loopback it needs tokens
-pools:"""
+  listen: {}  # metrics, probes and status; off loopback it needs tokens"""
 _TIMEOUTS = """\
 timeouts:
   tokenize: 5s  # an engine may need more than the default of 1s for an agent's prompt of 100,000 tokens"""
@@ -46,6 +47,16 @@ class Sighting(NamedTuple):
     part: Part
 
 
+class Listeners(NamedTuple):
+    public: HostPort = Config.model_fields["listen"].default
+    admin: HostPort = AdminConfig().listen
+    token_variable: str | None = None
+    """The one that holds the admin token."""
+
+
+_DEFAULT_LISTENERS = Listeners()
+
+
 async def look_at(endpoints: Sequence[EndpointConfig]) -> list[Sighting]:
     """Raises `CallError` if one is down or refuses us."""
     async with open_session(_TIMEOUT_S) as session:
@@ -58,13 +69,17 @@ async def look_at(endpoints: Sequence[EndpointConfig]) -> list[Sighting]:
 
 
 def write(
-    found: Sequence[Sighting], tokenizer: str | None, key_variable: str | None, protocol: str | None = None
+    found: Sequence[Sighting],
+    tokenizer: str | None,
+    key_variable: str | None,
+    protocol: str | None = None,
+    listeners: Listeners = _DEFAULT_LISTENERS,
 ) -> str:
     """Endpoints that serve the same model make one pool. Raises `MismatchError`."""
     pools: dict[str | None, list[Sighting]] = {}
     for one in found:
         pools.setdefault(next((model.id for model in one.survey.models), None), []).append(one)
-    lines = [_HEAD]
+    lines = [*_listeners(listeners), "pools:"]
     for model, members in pools.items():
         roles = draft_roles.plan([(one.given, _engine_behind(one), one.part) for one in members], protocol)
         policy = "policy: default  # a preset, or a file of your own"
@@ -78,6 +93,13 @@ def write(
     if any(_asks_engine(members, tokenizer) for members in pools.values()):
         lines.append(_TIMEOUTS)
     return "\n".join(lines) + "\n"
+
+
+def _listeners(listeners: Listeners) -> Iterator[str]:
+    public, admin, variable = listeners
+    yield _HEAD.format(*(json.dumps(str(one)) if str(one)[0] in "[*" else one for one in (public, admin)))
+    if variable is not None:
+        yield f'  tokens: {{admin: ["${{{variable}}}"]}}  # add `read` for Prometheus, and `peer` for fronts'
 
 
 def _engine_behind(found: Sighting) -> str:
