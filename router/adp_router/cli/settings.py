@@ -25,6 +25,8 @@ ProtocolOption = Annotated[
 EngineOption = Annotated[str | None, typer.Option(help="The kind of engine at the endpoints. Default: vllm.")]
 RanksOption = Annotated[int | None, typer.Option(help="Ranks behind each endpoint. Default: what it reports, or 1.")]
 TokenizerOption = Annotated[str | None, typer.Option(help="The model's name on the hub, its folder, or `engine`.")]
+ListenOption = Annotated[str | None, typer.Option(help="Where clients connect. Default: 127.0.0.1:8080.")]
+AdminListenOption = Annotated[str | None, typer.Option(help="The admin listener. Default: 127.0.0.1:8081.")]
 
 
 def fail(message: object, code: int) -> NoReturn:

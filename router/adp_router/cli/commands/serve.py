@@ -27,8 +27,8 @@ def serve(
     ranks: settings.RanksOption = None,
     tokenizer: settings.TokenizerOption = None,
     policy: Annotated[str | None, typer.Option(help="A preset or a file. Default: default.")] = None,
-    listen: Annotated[str | None, typer.Option(help="Where clients connect. Default: 127.0.0.1:8080.")] = None,
-    admin_listen: Annotated[str | None, typer.Option(help="The admin listener. Default: 127.0.0.1:8081.")] = None,
+    listen: settings.ListenOption = None,
+    admin_listen: settings.AdminListenOption = None,
 ) -> None:
     """Route requests to the ranks that hold their prompts.
 
