@@ -104,9 +104,12 @@ class LatencyModel:
 
     def prefill_cost_s(self, tokens: int) -> float:
         """The seconds of all ranks that a cold prefill takes up, with those that wait for it in lockstep."""
-        seconds = kernels.usual_prefill_s(self.constants, tokens, tokens)
+        return kernels.usual_prefill_s(self.constants, tokens, tokens) * self.ranks_a_prefill
+
+    @property
+    def ranks_a_prefill(self) -> float:
         ranks: float = self._ranks_a_step
-        return seconds * (self.serial_share * ranks + (1 - self.serial_share) * sqrt(ranks))
+        return self.serial_share * ranks + (1 - self.serial_share) * sqrt(ranks)
 
     def room(self, queued_tokens: IntArray, available: BoolArray, limit_s: float, now_s: float) -> tuple[int, float]:
         """How many ranks have at most `limit_s` of prefill ahead, or 0 if the pool as a whole is overloaded.
