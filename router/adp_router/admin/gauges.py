@@ -12,6 +12,7 @@ from adp_router.scheduler.scheduler import Scheduler
 
 _RANK_GAUGES = {
     "healthy": "1 if the rank takes requests.",
+    "suspended": "1 if it takes none on purpose, as it is drained or paused.",
     "active_requests": "Requests that this router has on the rank.",
     "active_tokens": "Their uncached prompt tokens.",
     "queued_prefill_tokens": "The uncached prompt tokens of those with no first token yet.",
@@ -20,6 +21,7 @@ _RANK_GAUGES = {
     "known_blocks": "Blocks that the router has mirrored or learned.",
     "partial": "1 if the rank holds blocks that its mirror has missed.",
 }
+_ON_PURPOSE = frozenset({"drained", "paused"})
 
 
 class Gauges(Collector):
@@ -29,6 +31,8 @@ class Gauges(Collector):
 
     def collect(self) -> Iterator[Metric]:
         ranks = describe_ranks(self._scheduler)
+        for rank in ranks:  # one that is drained at its sidecar is down, with that as the reason
+            rank["suspended"] = not _ON_PURPOSE.isdisjoint((rank["substate"], rank["reason"]))
         for name, about in _RANK_GAUGES.items():
             gauge = GaugeMetricFamily(f"adp_rank_{name}", about, labels=["pool", "rank"])
             for rank in ranks:
@@ -48,6 +52,7 @@ class Gauges(Collector):
                 by_route.add_metric([pool.fleet.name, route], is_drifting)
             pin.add_metric([pool.fleet.name], pool.audit.pin_is_ignored)
         yield from (waiting, drift, by_route, pin)
+        yield from self._demand()
         yield from self._working_sets()
         for name, part in memory_parts(self._scheduler).items():
             yield GaugeMetricFamily(f"adp_{name}_bytes", f"Memory that {part.holds} take.", part.used_bytes)
@@ -60,6 +65,16 @@ class Gauges(Collector):
         dropped = 0 if log is None else log.dropped
         yield CounterMetricFamily("adp_log_dropped_lines", "Request lines that the log's reader missed.", dropped)
         yield from self._published()
+
+    def _demand(self) -> Iterator[Metric]:
+        active = GaugeMetricFamily("adp_active_requests", "Requests on ranks. A pair counts as one.", labels=["pool"])
+        demand = GaugeMetricFamily("adp_demand_ranks", "Ranks that the traffic would fill.", labels=["pool", "role"])
+        for pool in self._scheduler.pools:
+            leases = (job.lease for job in pool.dispatcher.leased)
+            active.add_metric([pool.fleet.name], sum(not lease.awaits_prefill for lease in leases if lease))
+            for role, ranks in pool.dispatcher.demanded_ranks(pool.fleet.clock()).items():
+                demand.add_metric([pool.fleet.name, role], ranks)
+        yield from (active, demand)
 
     def _published(self) -> Iterator[Metric]:
         layers, chunks = self._stores.layers, self._stores.chunks

@@ -7,7 +7,7 @@ from adp_router.dispatch.jobs import Lease
 
 _LATE_FACTOR = 2.0
 _LATE_S = 0.25
-_FULL_KV_USAGE = 0.85
+FULL_KV_USAGE = 0.85
 _SURE_AFTER = 6
 _RATE = 0.25
 _SLACK = 1.125  # so that a slot that falls free is filled from the engine's own queue
@@ -56,7 +56,7 @@ class Batch:
         follows_an_end = self.freed_s > lease.placed_s
         # It may only have been behind other prefills, but not if the rank has long finished none.
         was_idle = now_s - max(self._started_s, lease.placed_s) > late_s + _LATE_FACTOR * start.stalled_s
-        was_kept_out = start.kv_usage > _FULL_KV_USAGE or (was_idle and now_s - self.freed_s < late_s)
+        was_kept_out = start.kv_usage > FULL_KV_USAGE or (was_idle and now_s - self.freed_s < late_s)
         self._started_s = now_s
         if is_late and follows_an_end and (was_kept_out or running == self.running):
             if is_sure:

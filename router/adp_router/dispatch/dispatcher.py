@@ -15,8 +15,10 @@ from adp_policies.legs import Leg
 from adp_policies.spec import PolicySpec
 from adp_policies.verdicts import Verdict
 from adp_router.config.arms import CONTROL
+from adp_router.config.transfer import Role
 from adp_router.dispatch.admission import Admission
 from adp_router.dispatch.credit import credit
+from adp_router.dispatch.demand import Demand
 from adp_router.dispatch.eligibility import allowed, preferred, usable
 from adp_router.dispatch.forecast import Forecast
 from adp_router.dispatch.jobs import Job
@@ -44,7 +46,8 @@ class Dispatcher:
         self.fleet = fleet
         self._forecast = Forecast(fleet)
         self.waiting = Admission(fleet, self._forecast)
-        self._leases = Leases(fleet, self._forecast)
+        self.demand = Demand(fleet, self._forecast)
+        self._leases = Leases(fleet, self._forecast, self.demand)
         self._popularity = Popularity()
         self._trail = Trail()
         self._placers: dict[str, Placer] = {}
@@ -70,6 +73,9 @@ class Dispatcher:
 
     def learned_limit(self, rank: Rank, now_s: float) -> float:
         return self._forecast.slots.limit(rank, now_s)
+
+    def demanded_ranks(self, now_s: float) -> dict[Role, float]:
+        return self.demand.ranks(len(self.waiting) - len(self.waiting.holds), now_s)
 
     def policy_of(self, job: Job) -> PolicySpec:
         return self._placer_of(job).spec

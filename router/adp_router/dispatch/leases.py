@@ -10,6 +10,7 @@ from adp_policies.compiled import kernel
 from adp_policies.legs import Leg
 from adp_policies.verdicts import Verdict
 from adp_router.dispatch.credit import claim, predict_states
+from adp_router.dispatch.demand import Demand
 from adp_router.dispatch.forecast import Forecast
 from adp_router.dispatch.jobs import Job, Lease
 from adp_router.dispatch.sharing import Sharing
@@ -23,7 +24,7 @@ _REMEMBER_FOR_S = 600.0
 
 
 class Leases:
-    def __init__(self, fleet: Fleet, forecast: Forecast) -> None:
+    def __init__(self, fleet: Fleet, forecast: Forecast, demand: Demand) -> None:
         self.jobs: set[Job] = set()
         self.load_of_front: dict[str, IntArray] = {}
         self.sharing: Sharing | None = None
@@ -31,6 +32,7 @@ class Leases:
         """No prefill that will give no sign of its end is expected to end before this."""
         self._fleet = fleet
         self._forecast = forecast
+        self._demand = demand
         self._estimates: dict[Job, float] = {}
         self._remember_until_s = -inf
         """After a probe has failed, all prompts are learned for a while, as the next one may fail too."""
@@ -58,6 +60,7 @@ class Leases:
         )
         self.jobs.add(job)
         lease.rank.placed_s = now_s
+        self._demand.placed(job, lease)
         if found.reuse is not None:
             claim(fleet, job, lease, found.reuse)
         until_s = self._forecast.start_prefill(job, lease)
@@ -105,6 +108,7 @@ class Leases:
         if usage is not None:
             self._learn_at_end(job, lease, usage)
         self._forecast.end_request(job, lease, usage, now_s)
+        self._demand.ended(job, lease, usage, now_s)
         if self.sharing is not None:
             self.sharing.remove(job, lease.rank.index)
         self._charge(job, lease, (-1, -lease.uncached_tokens, 0, -job.prompt.length))
