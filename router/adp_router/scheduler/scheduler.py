@@ -56,6 +56,8 @@ class Scheduler(Pools):
 
     async def place(self, key: int, request: PlacementRequest) -> Placement:
         attempts = self._attempts.get(key)
+        if attempts is None and request.pool in self.pool_named:
+            self.pool_named[request.pool].dispatcher.demand.arrived(self._clock())
         failures = () if attempts is None else attempts.failures
         if failures and RULES[failures[-1].result].blame is Blame.CLIENT:
             return Placement([], None)
