@@ -5,7 +5,7 @@ COPY pyproject.toml README.md LICENSE scripts/constraints.txt ./
 COPY router router
 COPY policies policies
 RUN python -m venv /opt/adp-router \
-    && /opt/adp-router/bin/pip install --no-cache-dir --constraint constraints.txt '.[kubernetes]'
+    && /opt/adp-router/bin/pip install --no-cache-dir --constraint constraints.txt '.[kubernetes,otel]'
 
 FROM python:3.11-slim
 COPY --from=build /opt/adp-router /opt/adp-router

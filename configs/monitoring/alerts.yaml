@@ -4,7 +4,9 @@ groups:
     rules:
       - alert: AdpPoolDown
         # Each pool has the first series, also when discovery has left it no ranks.
-        expr: adp_waiting_requests unless on (job, instance, pool) adp_rank_healthy == 1
+        expr: |
+          adp_waiting_requests unless on (job, instance, pool) adp_rank_healthy == 1
+            unless on (job, instance, pool) min by (job, instance, pool) (adp_rank_suspended) == 1
         for: 1m
         labels: {severity: critical}
         annotations:
@@ -19,13 +21,16 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of the requests of pool {{ $labels.pool }} fail or are cut short."
       - alert: AdpRanksDown
-        expr: count by (job, pool) (min by (job, pool, rank) (adp_rank_healthy) == 0)
+        expr: count by (job, pool) (min by (job, pool, rank) (adp_rank_healthy + adp_rank_suspended) == 0)
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $value }} rank(s) of pool {{ $labels.pool }} are down, ejected or drained."
+          summary: "{{ $value }} rank(s) of pool {{ $labels.pool }} are down or ejected."
       - alert: AdpRequestsWait
-        expr: histogram_quantile(0.9, sum by (job, pool, le) (rate(adp_hold_seconds_bucket[5m]))) > 5
+        # Those that have waited out a pause stay in the rate for five minutes.
+        expr: |
+          histogram_quantile(0.9, sum by (job, pool, le) (rate(adp_hold_seconds_bucket[5m]))) > 5
+            unless on (job, pool) min by (job, pool) (max_over_time(adp_rank_suspended[6m])) == 1
         for: 10m
         labels: {severity: warning}
         annotations:

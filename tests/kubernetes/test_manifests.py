@@ -3,6 +3,7 @@
 import pytest
 from ruamel.yaml import YAML
 
+from scripts.figures.demand import TARGET
 from tests.kubernetes.control_plane import NAMESPACE
 from tests.support.paths import ROOT
 
@@ -45,3 +46,37 @@ def test_a_front_may_list_and_watch_its_namespaces_pods_and_a_replica_nothing(cl
     anyones = rights("stranger", NAMESPACE)
     assert rights("front", NAMESPACE) - anyones == {"pods [] [] [list watch]"}
     assert rights("front", "default") == rights("replica", NAMESPACE) == anyones
+
+
+def built(cluster, part, kind):
+    objects = YAML(typ="safe").load_all(cluster.kubectl("kustomize", ROOT / "configs" / "kubernetes" / part))
+    return {one["metadata"]["name"]: one for one in objects if one["kind"] == kind}
+
+
+@pytest.mark.parametrize("part", ["", "split"])
+def test_the_monitor_has_each_routers_port_and_read_token_and_a_way_through(cluster, part):
+    monitor = built(cluster, "monitoring", "PodMonitor")["routers"]
+    (scrape,), selected = monitor["spec"]["podMetricsEndpoints"], monitor["spec"]["selector"]["matchLabels"]
+    policy = built(cluster, part, "NetworkPolicy")["monitoring-reaches-admin"]["spec"]
+    assert policy["podSelector"]["matchLabels"] == selected
+    for deployment in built(cluster, part, "Deployment").values():
+        pod = deployment["spec"]["template"]
+        (router,) = pod["spec"]["containers"]
+        assert deployment["metadata"]["namespace"] == monitor["metadata"]["namespace"]
+        assert selected.items() <= pod["metadata"]["labels"].items()
+        assert {"name": scrape["port"], "containerPort": policy["ingress"][0]["ports"][0]["port"]} in router["ports"]
+        token = {"name": "READ_TOKEN", "valueFrom": {"secretKeyRef": scrape["authorization"]["credentials"]}}
+        assert token in router["env"]
+
+
+@pytest.mark.parametrize("part", ["", "split"])
+def test_each_kind_of_replica_has_a_scaler_for_its_model_role_and_ranks(cluster, part):
+    scalers = YAML(typ="safe").load_all(ROOT / f"configs/kubernetes/autoscaling/{part or 'replica'}.yaml")
+    triggers = {one["spec"]["scaleTargetRef"]["name"]: one["spec"]["triggers"][0]["metadata"] for one in scalers}
+    deployments = built(cluster, part, "Deployment")
+    assert triggers.keys() == deployments.keys() - {"front"}
+    for name, trigger in triggers.items():
+        pod = deployments[name]["spec"]["template"]
+        model, *flags = pod["spec"]["initContainers"][0]["args"]
+        assert f'pool="{model}", role="{pod["metadata"]["labels"].get("llm-d.ai/role", "both")}"' in trigger["query"]
+        assert f"--data-parallel-size={float(trigger['threshold']) / TARGET:g}" in flags

@@ -17,8 +17,8 @@ _TARGET = {"job": "adp-router", "instance": "router:8081"}
 
 
 class Scrapes:
-    def __init__(self, router, folder):
-        self._router, self._folder = router, folder
+    def __init__(self, router, folder, **target):
+        self._router, self._folder, self._target = router, folder, _TARGET | target
         self._series = defaultdict(dict)
         self._minutes = 0
 
@@ -28,7 +28,9 @@ class Scrapes:
                 await each_minute()
             for family in text_string_to_metric_families((await self._router.admin("/metrics")).body.decode()):
                 for sample in family.samples:
-                    labels = ",".join(f"{key}={json.dumps(text)}" for key, text in (sample.labels | _TARGET).items())
+                    labels = ",".join(
+                        f"{key}={json.dumps(text)}" for key, text in (sample.labels | self._target).items()
+                    )
                     self._series[f"{sample.name}{{{labels}}}"][self._minutes] = f"{sample.value:f}"
             self._minutes += 1
 

@@ -6,13 +6,15 @@ from itertools import count
 
 import pytest
 from aiohttp import web
+from ruamel.yaml import YAML
 
 from adp_router.sim.emulator import Emulator
 from tests.monitoring.promtool import MONITORING, Scrapes
 from tests.support.hops import hop, without
 from tests.support.mirrors import outcomes, until_ranks
+from tests.support.paths import ROOT
 from tests.support.publishers import Publisher, stored
-from tests.support.routers import ids, running
+from tests.support.routers import ids, running, through
 from tests.support.split_stubs import NOTHING_HANDED, split_pool
 from tests.support.stubs import Stub
 from tests.support.waiting import until
@@ -92,6 +94,51 @@ async def test_engines_that_go_down(tmp_path):
         await until_ranks(router, "healthy", [False, False])
         await scrapes.take(8, chatting(router))
         await assert_firing(scrapes, "AdpRanksDown", "AdpPoolDown", "AdpRequestsFail")
+
+
+@pytest.mark.parametrize("drained_at", ["front", "sidecar"])
+async def test_a_drain_is_no_outage_and_hides_none(tmp_path, drained_at):
+    async with Stub() as a, Stub() as b, running(a.url) as sidecar, running(through(sidecar), b.url) as front:
+        scrapes = Scrapes(front, tmp_path)
+        await {"front": front, "sidecar": sidecar}[drained_at].admin("/v1/ranks/a/0/drain", {})
+        await until_ranks(front, "healthy", [False, True])
+        await scrapes.take(12, chatting(front))
+        await assert_firing(scrapes)
+        await front.admin("/v1/ranks/b/0/drain", {})
+        await scrapes.take(12)
+        await assert_firing(scrapes)
+        await b.close()
+        await front.admin("/v1/ranks/b/0/resume", {})
+        await until_ranks(front, "healthy", [False, False])
+        await scrapes.take(12)
+        await assert_firing(scrapes, "AdpRanksDown", "AdpPoolDown")
+
+
+async def test_long_waits_do_not_alert_in_a_pool_that_keeps_being_suspended(tmp_path):
+    async with Stub() as engine, running(engine.url, pool={"model": "emulated"}) as router:
+        scrapes = Scrapes(router, tmp_path)
+
+        async def wait_long():
+            router.router.metrics.hold("emulated").observe(8)
+
+        for action, minutes in [("drain", 1), ("resume", 3)] * 5:
+            await router.admin(f"/v1/ranks/a/0/{action}", {})
+            await scrapes.take(minutes, wait_long)
+        await assert_firing(scrapes)
+        await scrapes.take(15, wait_long)
+        await assert_firing(scrapes, "AdpRequestsWait")
+
+
+@pytest.mark.parametrize("name", ["replica", "split"])
+async def test_each_query_of_the_autoscaler_gives_one_number(tmp_path, name):
+    scalers = YAML(typ="safe").load_all(ROOT / f"configs/kubernetes/autoscaling/{name}.yaml")
+    queries = [scaler["spec"]["triggers"][0]["metadata"]["query"] for scaler in scalers]
+    pool = {"model": "Qwen/Qwen3-30B-A3B"}
+    async with Stub() as engine, running(engine.url, pool=pool) as whole, split_pool(pool=pool) as (split, _, _):
+        router = split if name == "split" else whole
+        scrapes = Scrapes(router, tmp_path, namespace="adp-router", job="adp-front")
+        await scrapes.take(2, chatting(router, **pool))
+    await scrapes.assert_that({f"count({query} > 0)": ["{}"] for query in queries})
 
 
 @pytest.mark.parametrize(("status", "alerts"), [(400, []), (500, ["AdpRequestsFail"])])
