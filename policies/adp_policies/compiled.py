@@ -8,6 +8,11 @@ from numba import types
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+TABLE = types.float64[:, ::1]
+FLOATS = types.Array(types.float64, 1, "A", readonly=True)
+INTS = types.Array(types.int64, 1, "A", readonly=True)
+BOOLS = types.Array(types.boolean, 1, "A", readonly=True)
+
 
 def kernel(*signature: types.Type) -> Callable[[Function], Function]:
     """Without a signature, the function is only for other kernels of its module to call."""

@@ -4,7 +4,7 @@ import numpy as np
 from numba import types
 
 from adp_policies.arrays import BoolArray, FloatArray, IntArray
-from adp_policies.compiled import kernel
+from adp_policies.compiled import BOOLS, FLOATS, INTS, TABLE, kernel
 
 PREFILL_SLOWNESS, DECODE_SLOWNESS, BUSY_UNTIL, QUEUED_S, QUEUED_TOKENS, PREFILLING, DUTY, DUTY_AT, GROUP = range(9)
 LONGEST_S, DECODING, DECODING_SINCE, HEAD_START, HEAD_TOKENS, HEAD_DONE, HEAD_AT = range(9, 16)
@@ -30,19 +30,14 @@ _RANKS_A_LINE = 3
 _FULL_FROM = 0.8
 _OVERDUE_AFTER_S = 1.0
 
-_TABLE = types.float64[:, ::1]
-_FLOATS = types.Array(types.float64, 1, "A", readonly=True)
-_INTS = types.Array(types.int64, 1, "A", readonly=True)
-_BOOLS = types.Array(types.boolean, 1, "A", readonly=True)
 
-
-@kernel(_FLOATS, types.int64, types.int64)
+@kernel(FLOATS, types.int64, types.int64)
 def usual_prefill_s(constants: FloatArray, prompt_tokens: int, uncached: int) -> float:
     """Of a prompt's last `uncached` tokens, on a rank that is not slow."""
     return float(uncached * (constants[TOKEN_S] + constants[ATTENTION_S] * (prompt_tokens - uncached / 2)))
 
 
-@kernel(_TABLE, _FLOATS, types.int64, _INTS)
+@kernel(TABLE, FLOATS, types.int64, INTS)
 def prefill_seconds(table: FloatArray, constants: FloatArray, prompt_tokens: int, held: IntArray) -> FloatArray:
     seconds = np.empty(len(held))
     for rank in range(len(held)):
@@ -51,7 +46,7 @@ def prefill_seconds(table: FloatArray, constants: FloatArray, prompt_tokens: int
     return seconds
 
 
-@kernel(_FLOATS)
+@kernel(FLOATS)
 def usual_reply_s(constants: FloatArray) -> float:
     """On an idle rank."""
     return float(constants[OUTPUT_TOKENS] * constants[STEP_S])
@@ -76,12 +71,12 @@ def _overdue(table: FloatArray, rank: int, now_s: float) -> float:
     return float(max(now_s - table[BUSY_UNTIL, rank] - _OVERDUE_AFTER_S, 0.0)) if table[PREFILLING, rank] else 0.0
 
 
-@kernel(_TABLE, types.float64)
+@kernel(TABLE, types.float64)
 def overdue(table: FloatArray, now_s: float) -> FloatArray:
     return np.array([_overdue(table, rank, now_s) for rank in range(table.shape[1])])
 
 
-@kernel(_TABLE, _FLOATS, _INTS, types.float64)
+@kernel(TABLE, FLOATS, INTS, types.float64)
 def backlogs(table: FloatArray, constants: FloatArray, queued_tokens: IntArray, now_s: float) -> FloatArray:
     seconds = np.empty(len(queued_tokens))
     for rank in range(len(seconds)):
@@ -89,7 +84,7 @@ def backlogs(table: FloatArray, constants: FloatArray, queued_tokens: IntArray, 
     return seconds
 
 
-@kernel(_TABLE, _FLOATS, _INTS, _BOOLS, types.float64, types.float64)
+@kernel(TABLE, FLOATS, INTS, BOOLS, types.float64, types.float64)
 def room(
     table: FloatArray,
     constants: FloatArray,
@@ -117,7 +112,7 @@ def room(
     return count, least_s - limit_s
 
 
-@kernel(_TABLE, _FLOATS, _INTS, _INTS, types.int64, types.float64)
+@kernel(TABLE, FLOATS, INTS, INTS, types.int64, types.float64)
 def survey(
     table: FloatArray, constants: FloatArray, active: IntArray, queued_tokens: IntArray, group: int, now_s: float
 ) -> tuple[float, float, int]:
@@ -130,7 +125,7 @@ def survey(
     return cover_s, decoding, size
 
 
-@kernel(_TABLE, _FLOATS, _FLOATS, types.float64, _BOOLS, _INTS, _INTS, _INTS, _FLOATS, types.float64)
+@kernel(TABLE, FLOATS, FLOATS, types.float64, BOOLS, INTS, INTS, INTS, FLOATS, types.float64)
 def price(
     table: FloatArray,
     constants: FloatArray,
@@ -190,7 +185,7 @@ def price(
     return parts
 
 
-@kernel(_TABLE, types.int64, types.float64, types.int64, types.float64)
+@kernel(TABLE, types.int64, types.float64, types.int64, types.float64)
 def start_prefill(table: FloatArray, rank: int, work_s: float, tokens: int, now_s: float) -> float:
     table[DUTY, rank] = _duty(table, rank, now_s) + work_s / _DUTY_OVER_S
     table[DUTY_AT, rank] = now_s
@@ -202,7 +197,7 @@ def start_prefill(table: FloatArray, rank: int, work_s: float, tokens: int, now_
     return float(table[BUSY_UNTIL, rank])
 
 
-@kernel(_TABLE, types.int64, types.float64, types.int64, types.float64)
+@kernel(TABLE, types.int64, types.float64, types.int64, types.float64)
 def end_prefill(table: FloatArray, rank: int, work_s: float, tokens: int, now_s: float) -> None:
     table[PREFILLING, rank] -= 1
     table[QUEUED_S, rank] = table[QUEUED_S, rank] - work_s if table[PREFILLING, rank] else 0.0

@@ -8,7 +8,7 @@ import numpy as np
 from numba import types
 
 from adp_policies.arrays import BoolArray, FloatArray, IntArray
-from adp_policies.compiled import kernel
+from adp_policies.compiled import BOOLS, FLOATS, INTS, TABLE, kernel
 from adp_policies.kernels import (
     ATTENTION_S,
     CONTEXT_S,
@@ -49,11 +49,6 @@ _STALL_A_TOKEN_S = 6.0
 _CALM_WAIT_S, _URGENT_WAIT_S = 0.7, 1.5
 _SCARCE_FROM, _SCARCITY = 0.5, 10.0
 
-_TABLE = types.float64[:, ::1]
-_FLOATS = types.Array(types.float64, 1, "A", readonly=True)
-_INTS = types.Array(types.int64, 1, "A", readonly=True)
-_BOOLS = types.Array(types.boolean, 1, "A", readonly=True)
-
 
 @kernel()
 def _token_s(table: FloatArray, constants: FloatArray, rank: int, done: float) -> float:
@@ -67,7 +62,7 @@ def _leader(table: FloatArray, rank: int) -> int:
     return rank if group == INDEPENDENT else group
 
 
-@kernel(_TABLE, _FLOATS, _INTS, types.float64)
+@kernel(TABLE, FLOATS, INTS, types.float64)
 def lines(table: FloatArray, constants: FloatArray, queued_tokens: IntArray, now_s: float) -> FloatArray:
     count = len(queued_tokens)
     found, pace_s = np.zeros((PACED + 1, count)), np.zeros(count)
@@ -91,7 +86,7 @@ def lines(table: FloatArray, constants: FloatArray, queued_tokens: IntArray, now
     return found
 
 
-@kernel(_TABLE, _TABLE, _FLOATS, _INTS, types.float64, _BOOLS)
+@kernel(TABLE, TABLE, FLOATS, INTS, types.float64, BOOLS)
 def price_prefill(
     table: FloatArray,
     ahead: FloatArray,
@@ -118,7 +113,7 @@ def price_prefill(
     return parts
 
 
-@kernel(_TABLE, _FLOATS, _FLOATS, _FLOATS, types.float64, types.float64, _INTS, _FLOATS, _FLOATS)
+@kernel(TABLE, FLOATS, FLOATS, FLOATS, types.float64, types.float64, INTS, FLOATS, FLOATS)
 def price_decode(
     table: FloatArray,
     constants: FloatArray,
@@ -152,9 +147,7 @@ def price_decode(
     return parts
 
 
-@kernel(
-    _TABLE, _FLOATS, _FLOATS, _INTS, _FLOATS, types.float64, types.float64, types.float64, types.float64, types.float64
-)
+@kernel(TABLE, FLOATS, FLOATS, INTS, FLOATS, types.float64, types.float64, types.float64, types.float64, types.float64)
 def price_stall(
     table: FloatArray,
     backlog_s: FloatArray,

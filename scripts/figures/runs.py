@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
 from statistics import fmean
@@ -60,23 +61,36 @@ def _recorded(path: str, block_size: int) -> list[Arrival]:
     return read_trace(Path(path), block_size).arrivals
 
 
-class Bench:
-    def __init__(self, policy: str, cache: Path | None) -> None:
-        self.policy = policy
+class Results:
+    """No run is made twice. Those that are kept go into a file, for the next time."""
+
+    def __init__(self, cache: Path | None) -> None:
         self._cache = cache
         self._known = dict(map(json.loads, cache.read_text().splitlines())) if cache and cache.exists() else {}
 
-    def run(self, case: Case, policy: str, rate: float, seed: int) -> dict[str, Any]:
-        key = json.dumps([*case, policy, round(rate, 6), seed])
-        if key not in self._known:
-            # With no session headers, which is the harder case for `throughput`.
-            loop = {"closed_loop": case.closed_loop, "users": case.users, "names_sessions": False}
-            simulation = Simulation(case.spec, load_policy(policy), case.arrivals(rate, seed), seed, **loop)
-            self._known[key] = simulation.run().figures(Slo())
-            if self._cache and policy in PEERS:
+    def of(self, run: list[object], simulate: Callable[[], dict[str, Any]], *, is_kept: bool) -> dict[str, Any]:
+        if (key := json.dumps(run)) not in self._known:
+            self._known[key] = simulate()
+            if self._cache and is_kept:
                 with self._cache.open("a") as file:
                     print(json.dumps([key, self._known[key]]), file=file)
         return self._known[key]
+
+
+class Bench:
+    def __init__(self, policy: str, cache: Path | None) -> None:
+        self.policy = policy
+        self._results = Results(cache)
+
+    def run(self, case: Case, policy: str, rate: float, seed: int) -> dict[str, Any]:
+        def simulate() -> dict[str, Any]:
+            # With no session headers, which is the harder case for `throughput`.
+            loop = {"closed_loop": case.closed_loop, "users": case.users, "names_sessions": False}
+            return (
+                Simulation(case.spec, load_policy(policy), case.arrivals(rate, seed), seed, **loop).run().figures(Slo())
+            )
+
+        return self._results.of([*case, policy, round(rate, 6), seed], simulate, is_kept=policy in PEERS)
 
     def mean(self, case: Case, policy: str, rate: float, seeds: tuple[int, ...], figure: str) -> float:
         return fmean(self.run(case, policy, rate, seed)[figure] for seed in seeds)

@@ -1,7 +1,6 @@
 """Measures the capacity of split fleets in the simulator, under `default` and under the peers' pairs of rules."""
 
 import argparse
-import json
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import replace
@@ -23,7 +22,7 @@ from adp_router.sim.model.spec import TransferSpec
 from adp_router.sim.simulator.capacity import ATTAINMENT, find_capacity
 from adp_router.sim.simulator.outcomes import Slo
 from adp_router.sim.simulator.run import Simulation
-from scripts.figures.runs import PEERS, Case, add_cache_option, head, row
+from scripts.figures.runs import PEERS, Case, Results, add_cache_option, head, row
 
 SEED = 7
 """No factor was chosen on it, nor on these parts of the traces."""
@@ -71,21 +70,18 @@ class Layout(NamedTuple):
 class Bench:
     def __init__(self, layout: Layout, cache: Path | None) -> None:
         self._layout = layout
-        self._cache = cache
-        self._known = dict(map(json.loads, cache.read_text().splitlines())) if cache and cache.exists() else {}
+        self._results = Results(cache)
 
     def run(self, rules: Rules, rate: float) -> dict[str, Any]:
         layout = self._layout
-        key = json.dumps([layout[1:], rules, round(rate, 6)])
-        if key not in self._known:
+
+        def simulate() -> dict[str, Any]:
             fleet, arrivals = layout.fleet(conditional=rules.skip is not None), layout.case.arrivals(rate, SEED)
             with patch.object(pairs, "price_ways", _by_threshold(rules)) if rules.skip in SKIPS else nullcontext():
                 outcome = Simulation(fleet, rules.policy, arrivals, SEED, names_sessions=False).run()
-            self._known[key] = outcome.figures(Slo(layout.ttft_s))
-            if self._cache and rules.prefill != "default":
-                with self._cache.open("a") as file:
-                    print(json.dumps([key, self._known[key]]), file=file)
-        return self._known[key]
+            return outcome.figures(Slo(layout.ttft_s))
+
+        return self._results.of([layout[1:], rules, round(rate, 6)], simulate, is_kept=rules.prefill != "default")
 
     def best(self, candidates: Iterable[Rules], so_far: tuple[float, Rules] | None = None) -> tuple[float, Rules]:
         """Rules that fail at the best rate so far need no search."""

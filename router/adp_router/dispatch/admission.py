@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterator
 from itertools import chain
 from math import inf
 
-from adp_policies import BoolArray, Ranks, Request
+from adp_policies import Ranks, Request
 from adp_policies.waves import Hold, due_wave
 from adp_router.config.arms import CONTROL
-from adp_router.dispatch.eligibility import ranks_of
+from adp_router.dispatch.eligibility import arm_name_of, ranks_of
 from adp_router.dispatch.forecast import Forecast
 from adp_router.dispatch.jobs import Job
 from adp_router.dispatch.pair_queue import PairQueue
@@ -63,22 +63,16 @@ class Admission(Collection[Job]):
     def lacks_seat(self, job: object) -> bool:
         return any(job in one.waiting for one in self.working_sets.values())
 
-    def arm_of(self, job: Job) -> str:
-        return job.arm if job.arm in self._fleet.arms else CONTROL
-
     def ruling_arm_of(self, job: Job) -> str:
         """Its own, unless it is left over from an earlier time slice."""
         is_shared = job.front is None and job in self._queues[CONTROL]
-        return self._in_slice if is_shared else self.arm_of(job)
-
-    def ranks_of(self, arm: str) -> BoolArray:
-        return ranks_of(self._fleet, arm)
+        return self._in_slice if is_shared else arm_name_of(self._fleet, job)
 
     def add(self, job: Job) -> None:
         """A job that `bind` has left waiting is here already."""
         if not self.lacks_seat(job):
             tells_slice = job.front is None and not (job.retry and self._queues[CONTROL])  # a retry keeps its old arm
-            if tells_slice and self._fleet.arms[arm := self.arm_of(job)].ranks is None:
+            if tells_slice and self._fleet.arms[arm := arm_name_of(self._fleet, job)].ranks is None:
                 self._in_slice = arm
             self._enqueue(job)
             if job.front is not None and job not in self.holds:
@@ -90,14 +84,14 @@ class Admission(Collection[Job]):
 
     def seats(self, job: Job, request: Request, now_s: float) -> bool:
         """Whether the job may be placed as far as its session goes. If not, it now waits for a seat."""
-        arm = self.arm_of(job)
+        arm = arm_name_of(self._fleet, job)
         working_set = self.working_sets.get(arm)
         # A front's choice and a turn that follows a stored response are strict.
         if working_set is None or job in working_set or job.strict or job.retry or not job.generates:
             return True
         if job.held_for == "cache" or job.follows_prefill:  # it has had its wait, perhaps in an arm that is gone
             return True
-        if working_set.admits(job, request, self.ranks_of(arm), self._forecast.latency, now_s):
+        if working_set.admits(job, request, ranks_of(self._fleet, arm), self._forecast.latency, now_s):
             return True
         self.remove(job, served=False)
         job.held_for, self.due_s = "cache", now_s  # the room that it was given is free for the next
@@ -180,7 +174,7 @@ class Admission(Collection[Job]):
         limit_s = self._fleet.arms[arm].policy.max_backlog
         if limit_s is None or not self._forecast.has_seen_overload:
             return None
-        room, wait_s = self._forecast.room(self.ranks_of(arm), limit_s, now_s)
+        room, wait_s = self._forecast.room(ranks_of(self._fleet, arm), limit_s, now_s)
         if not room:
             self.due_s = min(self.due_s, now_s + wait_s + _TICK_S)
         return room
@@ -197,7 +191,7 @@ class Admission(Collection[Job]):
             if (settings := arm.policy.working_set) is not None:
                 self.working_sets[name] = earlier.pop(name) if name in earlier else WorkingSet(self._fleet, 0.0)
                 self.working_sets[name].max_wait_s = settings.max_wait
-                self.working_sets[name].rank_count = max(int(self.ranks_of(name).sum()), 1)
+                self.working_sets[name].rank_count = max(int(ranks_of(self._fleet, name).sum()), 1)
         for working_set in earlier.values():
             for job in list(working_set.waiting):
                 working_set.let_in(job, self._fleet.clock())
@@ -207,7 +201,7 @@ class Admission(Collection[Job]):
         return CONTROL if self._fleet.arms[arm].ranks is None else arm
 
     def _enqueue(self, job: Job) -> None:
-        self._queue_of[job] = queue = self._queues[self._queue_name(self.arm_of(job))]
+        self._queue_of[job] = queue = self._queues[self._queue_name(arm_name_of(self._fleet, job))]
         queue.add(job)
 
     def _unqueue(self, job: Job) -> None:

@@ -1,7 +1,6 @@
 """Waiting, placing and leases for one pool. The live router and the simulator both drive this class."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import compress, count, islice
 from math import inf
@@ -19,20 +18,20 @@ from adp_router.config.transfer import Role
 from adp_router.dispatch.admission import Admission
 from adp_router.dispatch.credit import credit
 from adp_router.dispatch.demand import Demand
-from adp_router.dispatch.eligibility import allowed, preferred, usable
+from adp_router.dispatch.eligibility import allowed, arm_name_of, preferred, ranks_of, usable
 from adp_router.dispatch.forecast import Forecast
 from adp_router.dispatch.jobs import Job
 from adp_router.dispatch.leases import Leases
-from adp_router.dispatch.pairs import choose_leg, open_way, skip_prefill
+from adp_router.dispatch.pairs import open_way
 from adp_router.dispatch.placers import Onlooker, Placer
 from adp_router.dispatch.popularity import Popularity
+from adp_router.dispatch.split_binding import Batch, SplitBinder, View
 from adp_router.dispatch.trail import Trail
 from adp_router.dispatch.unanswered import Unanswered
 from adp_router.fleet.fleet import Fleet
 from adp_router.fleet.matching import Match, ProbeReport, match
 from adp_router.fleet.ranks import GONE, REQUESTS, Rank
 from adp_router.fleet.reusing import BRANCH
-from adp_router.fleet.roles import Split
 from adp_router.fleet.shortlist import Shortlist
 from adp_router.messages.results import Usage
 
@@ -53,6 +52,7 @@ class Dispatcher:
         self._placers: dict[str, Placer] = {}
         self._onlooker: Onlooker | None = None
         self._rng = rng
+        self._split_binder = SplitBinder(fleet, self.waiting, rng, self._wave_limit_s, self._place, self._carry_out)
         self._numbers = count()
         self._layout = 0
         self._follow_fleet()
@@ -105,7 +105,7 @@ class Dispatcher:
         if now_s >= self._leases.next_estimate_s:
             self._leases.end_estimated_prefills(now_s)
         job.number = next(self._numbers)
-        has_room = job.front is not None or self.waiting.room(self.waiting.arm_of(job), now_s) != 0
+        has_room = job.front is not None or self.waiting.room(arm_name_of(self.fleet, job), now_s) != 0
         return has_room and bool(self.bind([job], now_s))
 
     def can_serve(self, job: Job) -> bool:
@@ -148,9 +148,7 @@ class Dispatcher:
         placer = self._placer_of(job)
         view = partial(self._ranks, report and report.unanswered, placer.spec.max_active)
         if self.fleet.split is not None:
-            if (verdict := self._choose_leg(self.fleet.split, placer, job, request, view, now_s)) is not None:
-                return verdict
-            placer = placer if job.leg is Leg.PREFILL else placer.decode
+            return self._split_binder.preview(self.fleet.split, placer, job, request, view, now_s)
         return placer.preview(request, view, now_s, self._rng)
 
     def place_decode(self, prefill: Job, decode: Job, now_s: float) -> bool:
@@ -216,7 +214,7 @@ class Dispatcher:
         return load
 
     def _placer_of(self, job: Job) -> Placer:
-        return self._placers[self.waiting.arm_of(job)]
+        return self._placers[arm_name_of(self.fleet, job)]
 
     def _binder_of(self, job: Job) -> Placer:
         """An earlier slice's `max_active` would starve its jobs, as the present slice's keep the ranks above it."""
@@ -228,7 +226,7 @@ class Dispatcher:
         in_turn, room = self.waiting.in_turn(arm, now_s)
         if placer.spec.max_active is None or self.fleet.split is not None:
             return list(islice(in_turn, room))
-        ranks, own = self._ranks(None, placer.spec.max_active), self.waiting.ranks_of(arm)
+        ranks, own = self._ranks(None, placer.spec.max_active), ranks_of(self.fleet, arm)
         is_open = ranks.available & (ranks.active_requests < placer.spec.max_active)
         if not (is_open & own).any():
             return []
@@ -261,37 +259,9 @@ class Dispatcher:
         view = partial(self._ranks, unanswered, placer.spec.max_active)
         if (split := self.fleet.split) is None:
             return self._place(placer, batch, view, now_s)
-        placed, prefills = [], []
-        for entry in batch:
-            job, found, request = entry
-            if (verdict := self._choose_leg(split, placer, job, request, view, now_s)) is not None:
-                self._carry_out(job, found, verdict, now_s)
-                placed.append(job)
-            elif job.leg is not Leg.PREFILL:  # one at a time, so that the next is priced with this one's load
-                placed += self._place(placer.decode, [entry], view, now_s)
-            elif self.waiting.pairs.defers(job, request):
-                self.waiting.due_s = now_s
-            else:
-                prefills.append(entry)
-        return placed + self._place(placer, prefills, view, now_s)
+        return self._split_binder.bind(split, placer, batch, view, now_s)
 
-    def _choose_leg(
-        self, split: Split, placer: Placer, job: Job, request: Request, view: Callable[[], Ranks], now_s: float
-    ) -> Verdict | None:
-        """Gives the verdict of a job that skips its prefill leg. The policy has yet to place any other."""
-        wholes = choose_leg(self.fleet, split, job, request)
-        request.wave_limit_s = self._wave_limit_s(job, request.work_s)
-        if wholes is None:
-            return None
-        if placer.decode.spec.filters:
-            alone = replace(request, leg=Leg.WHOLE, allowed=wholes, side=~split.prefills)
-            passed = placer.decode.preview(alone, view, now_s, self._rng).passed
-            wholes = passed[-1][1] if passed else wholes
-        return skip_prefill(job, request, view(), wholes, self.waiting.pairs.waiting_s(job), now_s)
-
-    def _place(
-        self, placer: Placer, batch: list[tuple[Job, Match, Request]], view: Callable[[], Ranks], now_s: float
-    ) -> list[Job]:
+    def _place(self, placer: Placer, batch: Batch, view: View, now_s: float) -> list[Job]:
         if not batch:
             return []
         jobs, matches, requests = zip(*batch, strict=True)
@@ -317,7 +287,7 @@ class Dispatcher:
             if job.conversation is not None and not job.follows_prefill:
                 self._trail.note(job, lease.rank)
             if job.may_pair and job.leg is Leg.PREFILL:
-                self.waiting.pairs.promise(job, self.waiting.arm_of(job))
+                self.waiting.pairs.promise(job, arm_name_of(self.fleet, job))
             if job.held_for is not None:
                 verdict.held_for, verdict.held_s = job.held_for, now_s - job.arrived_s
             if job.report is not None:

@@ -12,8 +12,12 @@ from adp_router.fleet.arms import Arm
 from adp_router.fleet.fleet import Fleet
 
 
+def arm_name_of(fleet: Fleet, job: Job) -> str:
+    return job.arm if job.arm in fleet.arms else CONTROL
+
+
 def arm_of(fleet: Fleet, job: Job) -> Arm:
-    return fleet.arms.get(job.arm) or fleet.arms[CONTROL]
+    return fleet.arms[arm_name_of(fleet, job)]
 
 
 def ranks_of(fleet: Fleet, arm: str) -> BoolArray:

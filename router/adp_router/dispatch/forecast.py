@@ -17,8 +17,8 @@ from adp_policies.kernels import (
 )
 from adp_policies.latency import PRIOR, PRIOR_TRANSFER_TOKEN_S, LatencyModel
 from adp_policies.legs import Leg
-from adp_router.config.arms import CONTROL
 from adp_router.dispatch import speeds
+from adp_router.dispatch.eligibility import arm_of
 from adp_router.dispatch.jobs import Job, Lease
 from adp_router.dispatch.lines import Lines
 from adp_router.dispatch.means import Mean
@@ -206,7 +206,7 @@ class Forecast:
         if self.latency.groups[index] == INDEPENDENT:
             stalled_s = 0.0
         elif job.leg is Leg.WHOLE and lease.rank.endpoint.is_sidecar:  # which may have held it for a wave
-            alone_s += fleet.arms.get(job.arm, fleet.arms[CONTROL]).policy.max_hold
+            alone_s += arm_of(fleet, job).policy.max_hold
         self.slots.stream_started(lease, alone_s, stalled_s, now_s)
 
     def _watch_open_replicas(self) -> None:

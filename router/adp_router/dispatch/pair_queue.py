@@ -73,9 +73,13 @@ class PairQueue:
 
     def rooms(self, split: Split, arm: str, now_s: float) -> tuple[float, float]:
         """For how many more prefill legs, and for how many more requests on the ranks that make the replies."""
-        fleet, policy = self._fleet, self._fleet.arms[arm].policy
-        prefills, decodes = self._sides(split, arm)
-        places = free_places(fleet, split, policy)
+        places = free_places(self._fleet, split, self._fleet.arms[arm].policy)
+        return self._rooms(split, arm, self._sides(split, arm), places, now_s)
+
+    def _rooms(
+        self, split: Split, arm: str, sides: tuple[BoolArray, BoolArray], places: FloatArray, now_s: float
+    ) -> tuple[float, float]:
+        fleet, policy, (prefills, decodes) = self._fleet, self._fleet.arms[arm].policy, sides
         arms = [
             one for one in self._owed_requests if one not in fleet.arms or (self._sides(split, one)[1] & decodes).any()
         ]
@@ -100,9 +104,9 @@ class PairQueue:
         It then goes if it needs no prefill rank, and else `defers` takes it back.
         """
         fleet, policy = self._fleet, self._fleet.arms[arm].policy
-        to_prefill, to_decode = self.rooms(split, arm, now_s)
-        self._lacks_prefill = to_prefill < to_decode
-        places, is_pairing = free_places(fleet, split, policy), self._sides(split, arm)[0].any()
+        places, sides = free_places(fleet, split, policy), self._sides(split, arm)
+        to_prefill, to_decode = self._rooms(split, arm, sides, places, now_s)
+        self._lacks_prefill, is_pairing = to_prefill < to_decode, sides[0].any()
         window = list(islice(queued, _WINDOW))
         self._on_trial.difference_update(chain(unqueued, window))
         chosen = []

@@ -29,7 +29,11 @@ class Way(NamedTuple):
 
 def open_way(fleet: Fleet, split: Split, job: Job) -> Way | None:
     """The first that has a rank, and a trusted one if any has."""
-    ranks, of_arm = usable(fleet, job), arm_of(fleet, job).ranks
+    return _way_among(fleet, split, job, usable(fleet, job))
+
+
+def _way_among(fleet: Fleet, split: Split, job: Job, ranks: BoolArray) -> Way | None:
+    of_arm = arm_of(fleet, job).ranks
     if of_arm is not None and job.may_pair and not (of_arm & ~split.both).any() and (of_arm & ranks).any():
         return Way(Leg.WHOLE, of_arm & ranks, "arm")
     for among in (ranks & preferences.trusted(fleet), ranks) if fleet.restricted else (ranks,):
@@ -51,7 +55,8 @@ def choose_leg(fleet: Fleet, split: Split, job: Job, request: Request) -> BoolAr
 
     Gives the ranks that could serve the job alone instead, if it may skip its prefill leg.
     """
-    way = open_way(fleet, split, job) or Way(job.leg, np.zeros_like(split.both), job.unpaired)
+    may_use = usable(fleet, job)
+    way = _way_among(fleet, split, job, may_use) or Way(job.leg, np.zeros_like(split.both), job.unpaired)
     is_open, ranks = free_places(fleet, split, arm_of(fleet, job).policy) > 0, way.ranks
     never_waits = job.follows_prefill or way.leg is Leg.DECODE
     if way.leg is not Leg.PREFILL and ((ranks & is_open).any() or not never_waits):
@@ -61,7 +66,7 @@ def choose_leg(fleet: Fleet, split: Split, job: Job, request: Request) -> BoolAr
     request.side = split.prefills if (way.ranks & split.prefills).any() else ~split.prefills
     if way.leg is not Leg.PREFILL or not job.may_pair or job.pin is not None or not split.config.conditional:
         return None
-    wholes = split.wholes & is_open & usable(fleet, job)
+    wholes = split.wholes & is_open & may_use
     return preferred(fleet, job, wholes) if wholes.any() else None
 
 
