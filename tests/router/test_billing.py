@@ -75,6 +75,14 @@ async def test_the_engines_counts_are_billed_to_the_tenant(route, stream):
         assert await counted(router) == await counted(router, tenant="acme", basis="reported") == TOLD
 
 
+async def test_a_whole_reply_with_no_usage_has_no_output_to_count():
+    async with Stub() as engine, running(engine.url) as router:
+        await router.complete(ids(20))
+        line = await last_line(router)
+    assert (line["billed"], line["estimated"]) == ({"prompt": 20, "cached": 0, "output": 0}, list(KINDS))
+    assert line["output_tokens"] is None
+
+
 async def test_embeddings_have_no_output_to_estimate():
     async with Stub({"data": [], "usage": {"prompt_tokens": 7}}) as engine, running(engine.url) as router:
         await router.post({"input": "rivers"}, "/v1/embeddings")

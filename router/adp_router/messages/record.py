@@ -84,7 +84,7 @@ class RequestRecord(Struct):
             "prompt_tokens": self.prompt_tokens,
             "matched_tokens": self.matched_tokens,
             "cached_tokens": self.cached_tokens,
-            "output_tokens": self.output_tokens if bill is None else bill.tokens["output"],
+            "output_tokens": (bill and bill.tokens["output"]) or self.output_tokens,
             "billed": bill and bill.tokens,
             "estimated": bill and bill.estimated,
             "fallback": self.fallback,
