@@ -6,6 +6,7 @@ import math
 import pytest
 
 from adp_router.dispatch.demand import WINDOW_S
+from adp_router.dispatch.slots import Slots
 from adp_router.messages.results import Usage
 from adp_router.sim.emulator import Emulator
 from scripts.figures.demand import RANKS, SETUPS, TARGET, measure, replicas_for
@@ -63,6 +64,19 @@ def test_a_request_counts_for_its_share_of_the_places_and_for_a_minute():
     assert traffic.demand() == pytest.approx(0.5 / 2)
     traffic.wait(WINDOW_S)
     assert traffic.demand() == 0
+
+
+def test_a_learned_limit_counts_after_it_has_lapsed_until_more_run_at_once(monkeypatch):
+    traffic = Traffic()
+    with monkeypatch.context() as overloaded:
+        overloaded.setattr(Slots, "limit", lambda *_: 2)
+        traffic.serve(1)
+    traffic.serve(WINDOW_S)
+    assert traffic.demand() == pytest.approx(0.5 / 2)
+    for job in [traffic.arrive() for _ in range(8)]:
+        traffic.finish(job, Usage(output_tokens=1))
+    traffic.serve(30 * WINDOW_S)
+    assert traffic.demand() == pytest.approx(0.5 / 8, rel=0.01)
 
 
 def test_memory_counts_for_this_routers_share_of_it():
