@@ -4,7 +4,7 @@ import re
 
 _MAX_USAGE_BYTES = 4096
 # A model's own text has its quotes escaped. The details of a usage nest two objects deep at most.
-_USAGE = re.compile(rb'"usage": ?\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*+\})*+\})*+\}')
+USAGE_OBJECT = re.compile(rb'"usage": ?\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*+\})*+\})*+\}')
 _COUNT = re.compile(rb'"(cached_tokens|cache_read_input_tokens|input_tokens)": ?(\d{1,9})\b')
 
 
@@ -21,7 +21,7 @@ class CachedTokens:
 
     def feed(self, data: bytes) -> bytes:
         """A usage that is held back and seen again comes out the same."""
-        data = self._held + data if self._only_last else _USAGE.sub(self._correct, self._held + data)
+        data = self._held + data if self._only_last else USAGE_OBJECT.sub(self._correct, self._held + data)
         end = max(
             data.rfind(b"\n\n") + 2 if b"\n\n" in data and not self._only_last else 0, len(data) - _MAX_USAGE_BYTES
         )
@@ -30,7 +30,7 @@ class CachedTokens:
 
     def rest(self) -> bytes:
         last = max(self._held.rfind(b'"usage"'), 0)
-        return self._held[:last] + _USAGE.sub(self._correct, self._held[last:])
+        return self._held[:last] + USAGE_OBJECT.sub(self._correct, self._held[last:])
 
     def _correct(self, usage: re.Match[bytes]) -> bytes:
         counts = {key: int(count) for key, count in _COUNT.findall(usage[0])}
