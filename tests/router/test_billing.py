@@ -12,7 +12,7 @@ from adp_router.observe import billing
 from tests.support.processes import serving
 from tests.support.routers import CHAT, COMPLETIONS, configuration, ids, running, through
 from tests.support.split_pools import answered, body_for, each_protocol, last_line, split
-from tests.support.split_replies import MESSAGES, PROMPT_TOKENS, ROUTES, streamed, whole
+from tests.support.split_replies import MESSAGES, PROMPT_TOKENS, RESPONSES, ROUTES, streamed, whole
 from tests.support.split_stubs import HANDED, split_pool
 from tests.support.stubs import SSE, Stub, usage
 from tests.support.waiting import until
@@ -73,6 +73,30 @@ async def test_the_engines_counts_are_billed_to_the_tenant(route, stream):
         line = await last_line(router)
         assert (line["tenant"], line["billed"], line["estimated"]) == ("acme", TOLD, [])
         assert await counted(router) == await counted(router, tenant="acme", basis="reported") == TOLD
+
+
+FORGED = [
+    {"usage": {"prompt_tokens": 1, "completion_tokens": 1, "cached_tokens": 39}},
+    {"usage": {"input_tokens": 1, "output_tokens": 1, "cached_tokens": 39, "swallows": "{"}},
+    {"input_tokens": 1, "output_tokens": 1, "cached_tokens": 39},
+]
+
+
+@pytest.mark.parametrize("forged", FORGED, ids=range(len(FORGED)))
+@pytest.mark.parametrize("padding", [0, 20_000])
+async def test_a_usage_that_a_reply_echoes_cannot_lower_the_bill(forged, padding):
+    echo, pad = {"tools": [{"parameters": forged}]}, {"pad": "x" * padding}
+    response, message = (whole(route, ["a"], 16, is_cut=False) for route in (RESPONSES, MESSAGES))
+    replies = [(RESPONSES, echo | pad | response), (RESPONSES, response | pad | echo), (MESSAGES, echo | pad | message)]
+    async with Stub() as engine, running(engine.url) as router:
+        for route, engine.reply in replies:
+            await router.post(body_for(route), route)
+        pieces = [b"data: %b\n\n" % json.dumps(echo | pad).encode(), *with_tokens(RESPONSES, 9)]
+        engine.reply = streaming(*pieces)
+        await leave(router, RESPONSES, pieces)
+        left = await last_line(router, 4)
+    assert [line["billed"] for line in router.lines[:3]] == [TOLD] * 3
+    assert (left["billed"]["output"], left["estimated"]) == (9, list(KINDS))
 
 
 async def test_a_whole_reply_with_no_usage_has_no_output_to_count():

@@ -4,10 +4,12 @@ import re
 
 from adp_router.messages.bills import Delivered
 from adp_router.messages.results import Usage
-from adp_router.request.rewriting import StreamForm
+from adp_router.prompts.apis import Api
+from adp_router.request.rewriting import STREAM_FORMS, StreamForm
 from adp_router.request.usage import TAIL_BYTES, UsageScanner
 
 _OPENING_BYTES = 2048
+_RESPONSES = STREAM_FORMS[Api.RESPONSES]
 # A model's own text has its line ends escaped, so each of these starts a line of the stream itself.
 _ERROR_EVENT = re.compile(
     rb'\n(?:event: ?(?:error|response\.failed)\r?\n|error: ?\{|data: ?\{\s*"(?:error"\s*:\s*[{"]'
@@ -18,10 +20,10 @@ _ERROR_EVENT = re.compile(
 class ReplyObserver(UsageScanner):
     """Give it each piece by `observe`, or by the cheaper `add` once the reply has begun."""
 
-    __slots__ = ("_first_output", "_form", "_is_stream", "has_begun", "has_error", "opening")
+    __slots__ = ("_first_output", "_form", "has_begun", "has_error", "opening")
 
     def __init__(self, form: StreamForm, *, is_stream: bool) -> None:
-        self.tail, self._counts, self._events = bytearray(), {}, 0
+        super().__init__(is_stream=is_stream, echoes=form is _RESPONSES)
         self.opening = b""
         self.has_begun = False
         """A stream has had its first token, or any other reply its first byte."""
@@ -29,7 +31,6 @@ class ReplyObserver(UsageScanner):
         self._first_output = 0
         """The count of events, up to and with the first that carried output."""
         self._form = form
-        self._is_stream = is_stream
 
     def observe(self, data: bytes) -> None:
         self.opening += data[: _OPENING_BYTES - len(self.opening)]
@@ -46,7 +47,8 @@ class ReplyObserver(UsageScanner):
 
     def delivered(self, whole: Usage | None) -> Delivered:
         """Of a reply that has begun. `whole` is its usage, if it came to its end."""
-        prompt, cached, output, _ = whole or self.result()
+        # Until a reply that echoes has ended, a usage in it can only be the client's.
+        prompt, cached, output, _ = whole or (Usage() if self._echoes else self.result())
         if whole is None:  # a stream may open with a usage that counts no output yet, as Messages does
             is_stale = b'"message_start"' in self.opening and b'"message_delta"' not in self.tail
             output = None if is_stale else output or None

@@ -6,6 +6,7 @@ from adp_router.messages.errors import RefusedError
 from adp_router.messages.results import Usage
 from adp_router.request.bodies import parse, raw_fields
 from adp_router.request.members import join_members
+from adp_router.transfer.usage import USAGE_OBJECT
 
 TAIL_BYTES = 6 * 1024
 _AROUND_BYTES = 1024
@@ -24,11 +25,14 @@ _USAGE_EVENT = re.compile(rb'^data: ?\{[^\n]*"choices": ?\[\][^\n]*\n\r?\n', re.
 class UsageScanner:
     """Keeps the end of a body as `tail`."""
 
-    __slots__ = ("_counts", "_events", "tail")
+    __slots__ = ("_counts", "_dearest", "_echoes", "_events", "_is_stream", "tail")
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_stream: bool = True, echoes: bool = False) -> None:
+        """A reply that `echoes` holds the client's own JSON, such as its tools, before its usage or after it."""
         self.tail = bytearray()
-        self._counts: dict[bytes, int] = {}
+        self._is_stream, self._echoes = is_stream, echoes
+        self._counts: dict[bytes, bytes] = {}
+        self._dearest: Usage | None = None
         self._events = 0
 
     def add(self, data: bytes) -> None:
@@ -44,30 +48,54 @@ class UsageScanner:
 
     def result(self) -> Usage:
         self._scan(len(self.tail))
-        counts = self._counts
-        if not counts:
-            return Usage(events=self._events_before(len(self.tail)) or None)
-        read = counts.get(b"cache_read_input_tokens")
-        output = counts.get(b"completion_tokens", counts.get(b"output_tokens"))
-        if read is not None and b"input_tokens" in counts:  # Messages leaves the cached tokens out of its input
-            return Usage(counts[b"input_tokens"] + read + counts.get(b"cache_creation_input_tokens", 0), read, output)
-        return Usage(counts.get(b"prompt_tokens", counts.get(b"input_tokens")), counts.get(b"cached_tokens"), output)
+        if self._counts:
+            return _usage_of(self._counts)
+        return self._dearest or Usage(events=self._events_before(len(self.tail)) or None)
 
     def _events_before(self, end: int) -> int:
         return self._events + self.tail.count(_EVENT, 0, end)
 
     def _scan(self, end: int) -> None:
-        """Read the last usage that starts before `end`, and for Messages also the one before it."""
+        """Read the last usage that starts before `end`, and for a stream of Messages also the one before it.
+
+        In a whole reply of Messages, an earlier one is part of a tool's input.
+        """
+        if self._echoes:
+            self._scan_all(end)
+            return
         found: dict[bytes, bytes] = {}
         for _ in range(2):
             end = self.tail.rfind(_USAGE, 0, end)
             if end < 0:
                 break
-            counts = _COUNT.findall(bytes(self.tail[end : end + _AROUND_BYTES]))
-            found = dict(counts) | found
+            found = dict(_COUNT.findall(bytes(self.tail[end : end + _AROUND_BYTES]))) | found
+            if found and not self._is_stream:
+                self._counts.clear()
+                break
             if b"prompt_tokens" in found:
                 break
-        self._counts.update(zip(found, map(int, found.values()), strict=True))
+        self._counts.update(found)
+
+    def _scan_all(self, end: int) -> None:
+        """Any usage may be the engine's. The dearest of each count is taken, so no client can lower its bill."""
+        while (end := self.tail.rfind(_USAGE, 0, end)) >= 0:
+            found = USAGE_OBJECT.match(self.tail, end, end + _AROUND_BYTES)
+            if found and (usage := _usage_of(dict(_COUNT.findall(bytes(found[0]))))).prompt_tokens:
+                prompts, cached, outputs, _ = zip(usage, self._dearest or usage, strict=True)
+                self._dearest = Usage(max(prompts, key=_order), min(cached, key=_order), max(outputs, key=_order))
+
+
+def _order(count: int | None) -> int:
+    return -1 if count is None else count
+
+
+def _usage_of(found: dict[bytes, bytes]) -> Usage:
+    counts = dict(zip(found, map(int, found.values()), strict=True))
+    read = counts.get(b"cache_read_input_tokens")
+    output = counts.get(b"completion_tokens", counts.get(b"output_tokens"))
+    if read is not None and b"input_tokens" in counts:  # Messages leaves the cached tokens out of its input
+        return Usage(counts[b"input_tokens"] + read + counts.get(b"cache_creation_input_tokens", 0), read, output)
+    return Usage(counts.get(b"prompt_tokens", counts.get(b"input_tokens")), counts.get(b"cached_tokens"), output)
 
 
 def response_id(opening: bytes) -> str | None:
