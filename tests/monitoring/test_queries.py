@@ -16,7 +16,7 @@ from tests.support.paths import ROOT
 from tests.support.publishers import Publisher, stored
 from tests.support.routers import ids, running, through
 from tests.support.split_stubs import NOTHING_HANDED, split_pool
-from tests.support.stubs import Stub
+from tests.support.stubs import Stub, usage
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.monitoring
@@ -139,6 +139,18 @@ async def test_each_query_of_the_autoscaler_gives_one_number(tmp_path, name):
         scrapes = Scrapes(router, tmp_path, namespace="adp-router", job="adp-front")
         await scrapes.take(2, chatting(router, **pool))
     await scrapes.assert_that({f"count({query} > 0)": ["{}"] for query in queries})
+
+
+async def test_the_manuals_query_gives_a_tenants_tokens_from_its_first_request_on(tmp_path):
+    query = (ROOT / "docs/billing.md").read_text().partition("```promql")[2].partition("```")[0]
+    tenants = {"secret": "s" * 32, "keys": [{"name": "acme", "api_key": "key"}]}
+    async with Stub({"usage": usage(100)}) as engine, running(engine.url, tenants=tenants) as router:
+        scrapes = Scrapes(router, tmp_path)
+        await scrapes.take(1)
+        await router.complete("rivers", {"x-api-key": "key"})
+        await until(lambda: router.lines)
+        await scrapes.take(2)
+    await scrapes.assert_that({f"({query} > 0) == bool 100": ['{pool="*", kind="prompt", basis="reported"}']})
 
 
 @pytest.mark.parametrize(("status", "alerts"), [(400, []), (500, ["AdpRequestsFail"])])
