@@ -99,6 +99,12 @@ async def test_a_usage_that_a_reply_echoes_cannot_lower_the_bill(forged, padding
     assert (left["billed"]["output"], left["estimated"]) == (9, list(KINDS))
 
 
+async def test_a_tenant_cannot_have_many_tokens_put_into_one_event():
+    async with Stub() as engine, running(engine.url, tenants=TENANTS) as router:
+        await router.complete("rivers", ACME, stream=True, stream_interval=1000)
+    assert "stream_interval" not in engine.seen[0].json
+
+
 async def test_a_whole_reply_with_no_usage_has_no_output_to_count():
     async with Stub() as engine, running(engine.url) as router:
         await router.complete(ids(20))

@@ -15,7 +15,7 @@ STEERING_FIELDS = frozenset(
         *("attention_dp_rank", "data_parallel_rank", "disagg_prefill_dp_rank", "id_slot", "routed_dp_rank"),
         *("priority", "scheduling_params", "request_id", "rid", "session_params", "custom_labels"),
         *("disaggregated_params", "ec_transfer_params", "kv_transfer_params", "custom_logit_processor", "vllm_xargs"),
-        *("agent_hierarchy", "custom_params", "watermark", "watermarking"),
+        *("agent_hierarchy", "custom_params", "stream_interval", "watermark", "watermarking"),
         *("cache_salt_id", "extra_key", "input_ids", "mm_payload", "prompt_token_ids", "prompt_token_ids_b64"),
     }
 )
