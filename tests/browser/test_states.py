@@ -64,26 +64,33 @@ async def test_a_rank_that_its_sidecar_has_drained_is_no_failure(page):
         await expect(page.locator("#totals")).to_have_text("1 of 2 ranks up, 1 drained")
 
 
-@pytest.mark.parametrize(
-    ("reason", "place", "text"),
-    [
-        ("paused", "#notes", "Paused in pool *: endpoint a (requests wait until the pool is resumed), for 0 s."),
-        ("on_fire", "#warnings", "Down in pool *: endpoint a (on fire), for 0 s."),
-    ],
-)
-async def test_a_pause_is_a_note_and_an_unknown_reason_is_shown_by_its_name(page, reason, place, text):
+async def test_a_pause_is_a_note_and_its_requests_are_shown_as_queued(page):
+    async with Stub() as stub, running(stub.url, clock=Clock()) as router:
+        await router.broadcast("pause")
+        request = asyncio.create_task(router.complete("x"))
+        await page.goto(router.admin_url)
+        note = "Paused in pool *: endpoint a (requests wait until the pool is resumed), for 0 s."
+        await expect(page.locator("#notes li")).to_have_text([note])
+        await expect(page.locator("#state")).to_have_text("paused")
+        await expect(page.locator("#pools")).to_contain_text("1 queued")
+        await expect(page.locator("#warnings li")).to_have_count(0)
+        await router.broadcast("resume")
+        assert (await request).status == 200
+        await expect(page.locator("#state")).to_have_text("ready")
+
+
+async def test_an_unknown_reason_is_shown_by_its_name(page):
     async with Stub() as stub, running(stub.url, stub.url, clock=Clock()) as router:
         fleet = router.router.scheduler.pools[0].fleet
-        fleet.ranks[0].report = reason
+        fleet.ranks[0].report = "on_fire"
         fleet.refresh_health()
         await page.goto(router.admin_url)
-        await expect(page.locator(f"{place} li")).to_have_text([text])
+        await expect(page.locator("#warnings li")).to_have_text(["Down in pool *: endpoint a (on fire), for 0 s."])
         await expect(page.locator("#warnings li, #notes li")).to_have_count(1)
 
 
 async def test_a_pool_with_no_endpoints_does_not_blame_discovery(page):
-    async with Stub() as stub, running(stub.url) as router:
-        router.router.scheduler.pools[0].vacate()
+    async with running(wait=False) as router:
         await page.goto(router.admin_url)
         await expect(page.locator("#notes li")).to_contain_text(["has no endpoints yet"])
         await expect(page.locator("#state")).to_have_text("not ready")

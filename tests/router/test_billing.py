@@ -250,3 +250,17 @@ async def test_workers_bill_into_the_same_series(tmp_path):
             await until(lambda: len(router.lines) == 12)
             assert [line["billed"]["output"] for line in router.lines] == [7] * 12
             assert (await counted(router, tenant="acme", basis="estimated"))["output"] == 84
+
+
+@pytest.mark.parametrize(
+    ("route", "reply", "billed"),
+    [
+        ("/rerank", {"results": [], "usage": {"prompt_tokens": 40}}, {"prompt": 40, "cached": 0, "output": 0}),
+        ("/rerank", {"results": []}, None),
+        ("/tokenize", {"usage": {"prompt_tokens": 40}}, None),
+    ],
+)
+async def test_another_route_is_billed_if_it_runs_the_model_and_tells_its_usage(route, reply, billed):
+    async with Stub(reply) as engine, running(engine.url) as router:
+        assert (await router.post({"query": "x"}, route)).status == 200
+        assert (await until(lambda: router.lines))[0]["billed"] == billed

@@ -88,7 +88,7 @@ class EndpointRoutes:
         with changing():
             await self._keeper.drain(pool, rank.endpoint, rank.number, is_drained=is_drained)
         _log.info("Rank %s is %s.", rank_id, "drained" if is_drained else "resumed")
-        return json_reply(describe_rank(pool, rank))
+        return json_reply(describe_rank(pool, rank, self._scheduler.telemetry.history.first_tokens))
 
     def _pools(self, request: web.BaseRequest) -> list[Pool]:
         model = request.query.get("pool")

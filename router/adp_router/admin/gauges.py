@@ -45,7 +45,7 @@ class Gauges(Collector):
         by_route = GaugeMetricFamily("adp_audit_route_drift", "The same for each API.", labels=["pool", "route"])
         pin = GaugeMetricFamily("adp_audit_pin_ignored", "1 while blocks turn up on other ranks.", labels=["pool"])
         for pool in self._scheduler.pools:
-            waiting.add_metric([pool.fleet.name], pool.waiting_requests)
+            waiting.add_metric([pool.fleet.name], pool.dispatcher.waiting_requests)
             drifts = {route: one.cause is not None for route, one in pool.audit.of_route.items()}
             drift.add_metric([pool.fleet.name], drifts[Api.CHAT.value] or drifts[Api.COMPLETIONS.value])
             for route, is_drifting in drifts.items():
@@ -70,8 +70,7 @@ class Gauges(Collector):
         active = GaugeMetricFamily("adp_active_requests", "Requests on ranks. A pair counts as one.", labels=["pool"])
         demand = GaugeMetricFamily("adp_demand_ranks", "Ranks that the traffic would fill.", labels=["pool", "role"])
         for pool in self._scheduler.pools:
-            leases = (job.lease for job in pool.dispatcher.leased)
-            active.add_metric([pool.fleet.name], sum(not lease.awaits_prefill for lease in leases if lease))
+            active.add_metric([pool.fleet.name], pool.dispatcher.active_requests)
             for role, ranks in pool.dispatcher.demanded_ranks(pool.fleet.clock()).items():
                 demand.add_metric([pool.fleet.name, role], ranks)
         yield from (active, demand)

@@ -58,7 +58,8 @@ def _describe_pool(pool: Pool, first_tokens: FirstTokens) -> dict[str, Any]:
         "preset": fleet.config.policy.preset,
         "is_split": fleet.split is not None,
         "is_ready": fleet.is_ready,
-        "waiting": len(pool.dispatcher.waiting),
+        "is_paused": fleet.is_resting,
+        "waiting": pool.dispatcher.waiting_requests,
         "standouts": [one._asdict() for one in sorted(standouts(ranks), reverse=True)],
         "ranks": ranks,
     }

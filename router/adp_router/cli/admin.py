@@ -12,7 +12,7 @@ import typer
 from adp_router.cli.settings import fail
 
 DEFAULT_URL, DEFAULT_TOKEN_ENV = "http://127.0.0.1:8081", "ADP_TOKEN"
-UrlOption = Annotated[str, typer.Option(help="The router's admin listener.")]
+UrlOption = Annotated[str, typer.Option(help="The router's admin listener.", envvar="ADP_ADMIN")]
 TokenEnvOption = Annotated[str, typer.Option(help="The variable that holds the token.")]
 PoolOption = Annotated[str | None, typer.Option(help="The pool's model, if the router has several.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the router's answer as it is.")]

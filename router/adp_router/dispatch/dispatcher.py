@@ -28,6 +28,7 @@ from adp_router.dispatch.popularity import Popularity
 from adp_router.dispatch.split_binding import Batch, SplitBinder, View
 from adp_router.dispatch.trail import Trail
 from adp_router.dispatch.unanswered import Unanswered
+from adp_router.dispatch.waiting import Waiting
 from adp_router.fleet.fleet import Fleet
 from adp_router.fleet.matching import Match, ProbeReport, match
 from adp_router.fleet.ranks import GONE, REQUESTS, Rank
@@ -45,6 +46,8 @@ class Dispatcher:
         self.fleet = fleet
         self._forecast = Forecast(fleet)
         self.waiting = Admission(fleet, self._forecast)
+        self.paused = Waiting()
+        """Those that wait for the end of a pause. They are not placed from here."""
         self.demand = Demand(fleet, self._forecast)
         self._leases = Leases(fleet, self._forecast, self.demand)
         self._popularity = Popularity()
@@ -61,6 +64,17 @@ class Dispatcher:
     @property
     def leased(self) -> set[Job]:
         return self._leases.jobs
+
+    @property
+    def active_requests(self) -> int:
+        """A pair holds two leases only while its decode leg awaits its prefill leg."""
+        if self.fleet.split is None:
+            return len(self.leased)
+        return sum(job.lease is not None and not job.lease.awaits_prefill for job in self.leased)
+
+    @property
+    def waiting_requests(self) -> int:
+        return len(self.waiting) + len(self.paused)
 
     @property
     def latency(self) -> LatencyModel:

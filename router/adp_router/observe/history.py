@@ -135,14 +135,7 @@ class History:
                 "ttft_median_s": quantile(ttfts_s, 0.5),
                 "ttft_p99_s": quantile(ttfts_s, 0.99),
                 "wait_p99_s": quantile(waits_s, 0.99),
-                "waiting": sum(len(pool.waiting) for pool in pools),
-                "active": sum(map(_active_requests, pools)),
+                "waiting": sum(pool.waiting_requests for pool in pools),
+                "active": sum(pool.active_requests for pool in pools),
             }
         )
-
-
-def _active_requests(pool: Dispatcher) -> int:
-    """A pair holds two leases only while its decode leg awaits its prefill leg."""
-    if pool.fleet.split is None:
-        return len(pool.leased)
-    return sum(job.lease is not None and not job.lease.awaits_prefill for job in pool.leased)

@@ -13,6 +13,7 @@ from adp_router.proxy.pair import Pair
 from adp_router.request.buffers import BodyReservation
 from adp_router.request.headers import REQUEST_ID
 from adp_router.request.rewriting import STREAM_FORMS
+from adp_router.request.routes import Way
 
 _TIMED_OUT = 504, "upstream_timeout", "The engine did not answer in time."
 _OWN_ERRORS = {
@@ -130,8 +131,12 @@ class Delivery:
 
     def _to_bill(self, exchange: Exchange, usage: Usage | None) -> Delivered | None:
         """A front bills what it sends through a sidecar."""
-        api = self._context.api
-        if api is None or self._context.peer is not None or not exchange.client.is_committed:
+        context, api = self._context, self._context.api
+        if context.peer is not None or not exchange.client.is_committed:
             return None
+        if api is None:  # the router has not read its prompt, so only the engine's count will do
+            if context.route.way is not Way.PLACED or usage is None or not usage.prompt_tokens:
+                return None
+            return Delivered(usage.prompt_tokens, usage.cached_tokens or 0, usage.output_tokens or 0)
         delivered = exchange.observer.delivered(usage)
         return delivered._replace(output_tokens=0) if api is Api.EMBEDDINGS else delivered

@@ -1,4 +1,4 @@
-"""The requests that wait while a pool is paused. They have no job yet, since its ranks may change meanwhile."""
+"""The requests that wait while a pool is paused. Each is prepared anew after it, as the ranks may have changed."""
 
 import asyncio
 from itertools import count
@@ -11,15 +11,12 @@ from adp_router.messages.placement import PlacementRequest
 
 
 class PauseQueue:
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Fleet, waiting: Waiting) -> None:
         self._fleet = fleet
-        self._waiting = Waiting()
+        self._waiting = waiting
         self._futures: dict[Job, asyncio.Future[None]] = {}
         self._numbers = count()
         fleet.watchers.append(self._follow_fleet)
-
-    def __len__(self) -> int:
-        return len(self._futures)
 
     def takes(self, request: PlacementRequest) -> bool:
         """A front may have other ranks than those that sleep here."""

@@ -87,7 +87,7 @@ class Pool:
         self.dispatcher = Dispatcher(fleet, Random())
         self.prober = Prober(fleet, shared.session, shared.router_id, shared.metrics, shared.clock)
         self.queue = Queue(self.dispatcher, self.prober, settings.limits.queue, settings.timeouts.queue, shared.clock)
-        self.paused = PauseQueue(fleet)
+        self.paused = PauseQueue(fleet, self.dispatcher.paused)
         self.audit = Audit(fleet, shared.metrics)
         self.outliers = OutlierDetector(fleet, settings.health, self._count_ejection)
         self.silence = SilenceDetector(fleet, self.outliers)
@@ -104,10 +104,6 @@ class Pool:
     @property
     def monitors(self) -> list[Monitor]:
         return list(self._monitor_of.values())
-
-    @property
-    def waiting_requests(self) -> int:
-        return len(self.dispatcher.waiting) + len(self.paused)
 
     def configure(self, config: PoolConfig, settings: Config, contexts: Mapping[EndpointTls, SSLContext]) -> None:
         self._settings, self._contexts = settings, contexts

@@ -23,7 +23,7 @@ def warnings_of_pool(pool: Pool, ranks: list[ShownRank]) -> Iterator[str]:
     faulty = [rank for rank in ranks if rank["is_at_fault"]]
     if not ranks and _discovers(pool):
         yield f"Pool {name} has no ranks: discovery finds nothing that is ready, or fails. The router's log says which."
-    if faulty and not pool.fleet.is_ready:
+    if faulty and not (pool.fleet.is_ready or pool.fleet.is_resting):
         yield f"Pool {name} is down: none of its ranks takes requests."
     yield from filter(None, (drift.warning for drift in audit.of_route.values()))
     if audit.pin_is_ignored:
@@ -38,6 +38,8 @@ def notes_of_pool(pool: Pool, ranks: list[ShownRank]) -> Iterator[str]:
     """What somebody has asked for, and is no failure."""
     if not ranks and not _discovers(pool):
         yield f"Pool {pool.fleet.name} has no endpoints yet. Add one through the admin API, or in the configuration."
+    if pool.fleet.is_resting and not any(rank["condition"] == "paused" for rank in ranks):
+        yield f"Pool {pool.fleet.name} is paused, or its engines are asleep. Its requests wait."
     planned = [rank for rank in ranks if rank["condition"] in conditions.PLANNED]
     yield from conditions.sentences(pool.fleet.name, ranks, planned)
 

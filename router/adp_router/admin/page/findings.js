@@ -7,6 +7,9 @@ function stateOf({ ready, pools, warnings }) {
   const unready = pools.filter((pool) => !pool.is_ready);
   const isDown = unready.some((pool) => pool.ranks.some((rank) => rank.is_at_fault));
   const troubles = warnings.length + pools.flatMap((pool) => pool.standouts).length;
+  if (unready.length && unready.every((pool) => pool.is_paused)) {
+    return [pools.length > 1 ? `${whole(unready.length)} of ${counted(pools.length, "pool")} paused` : "paused", "warn"];
+  }
   if (!ready) return ["not ready", isDown || troubles ? "bad" : "warn"];
   if (unready.length) return [`${whole(unready.length)} of ${counted(pools.length, "pool")} not ready`, isDown ? "bad" : "warn"];
   return troubles ? [`ready, with ${counted(troubles, "warning")}`, "warn"] : ["ready", "good"];

@@ -1,6 +1,7 @@
 """The emulator's routes that administer it. They are vLLM's, but no running request is ever aborted or preempted."""
 
 import asyncio
+from typing import Literal
 
 from aiohttp import web
 from pydantic import BaseModel, Field
@@ -17,6 +18,10 @@ class _Adapter(BaseModel):
     lora_name: str = Field(min_length=1)
 
 
+class _Rpc(BaseModel):
+    method: Literal["reload_weights"]
+
+
 class Controls:
     def __init__(self, engine: Engine, adapters: list[str]) -> None:
         self._engine = engine
@@ -26,6 +31,7 @@ class Controls:
         router.add_post("/reset_prefix_cache", self._reset)
         router.add_post("/pause", self._pause)
         router.add_post("/resume", self._resume)
+        router.add_post("/collective_rpc", self._call_workers)
         router.add_get("/is_sleeping", self._is_sleeping)
         router.add_post("/v1/load_lora_adapter", self._load)
         router.add_post("/v1/unload_lora_adapter", self._unload)
@@ -47,6 +53,11 @@ class Controls:
     async def _resume(self, request: web.Request) -> web.Response:
         self._engine.release(_PAUSE)
         return json_reply({"status": "resumed"})
+
+    async def _call_workers(self, request: web.Request) -> web.Response:
+        """There are no weights to read, so this only checks the call."""
+        parse(_Rpc, await request.read())
+        return web.Response()
 
     async def _is_sleeping(self, request: web.Request) -> web.Response:
         return json_reply({"is_sleeping": _PAUSE in self._engine.holds})
