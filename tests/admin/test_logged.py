@@ -5,7 +5,8 @@ import logging
 from adp_router.observe.logged import LoggedProblems
 
 
-def test_they_are_bounded_counted_and_heard_only_while_listening():
+def test_they_are_bounded_counted_and_heard_only_while_listening(monkeypatch):
+    monkeypatch.setattr(logging.getLogger("adp_router"), "propagate", False)  # pytest cannot report half a character
     logged, log = LoggedProblems(), logging.getLogger("adp_router.anything")
     with logged.listening():
         for number in (*range(30), 15):

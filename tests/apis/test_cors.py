@@ -1,11 +1,13 @@
 """A web page may do through the router what the engines let it do."""
 
+import asyncio
+
 import pytest
 
 from tests.support.routers import CHAT, running
 from tests.support.servers import ACME, PAGE, TENANTS, Server, fronting, pools_of
 from tests.support.topologies import await_states
-from tests.support.waiting import Clock
+from tests.support.waiting import Clock, until
 
 ALLOWED = "access-control-allow-origin"
 OTHER = "https://other.example"
@@ -64,7 +66,12 @@ async def test_a_verdict_is_kept_for_a_minute_and_for_as_long_as_no_engine_answe
         engine.origin = OTHER
         assert (await granted(router), len(engine.seen)) == (PAGE, 1)
         clock.now_s += 61
-        assert (await granted(router), await granted(router, OTHER)) == (None, OTHER)
+        assert (await granted(router), await granted(router, OTHER)) == (PAGE, OTHER)  # the old one, while it asks
+
+        async def is_renewed():
+            return await granted(router) is None
+
+        await until(is_renewed)
         await engine.close()
         await await_states(router, "down")
         clock.now_s += 61
@@ -79,3 +86,9 @@ async def test_only_so_many_origins_are_kept_and_an_odd_one_is_not_asked_about()
         for origin in (PAGE, *(f"https://{number}.example" for number in range(256)), PAGE):
             await granted(router, origin, "/x")
     assert [seen.headers["origin"] for seen in engine.seen].count(PAGE) == 2
+
+
+async def test_many_new_origins_at_once_cost_the_engines_few_calls():
+    async with Server() as engine, running(engine.url) as router:
+        await asyncio.gather(*(router.router.scheduler.cors_headers(f"https://{at}.example") for at in range(100)))
+    assert len(engine.seen) == 8

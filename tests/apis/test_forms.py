@@ -83,3 +83,11 @@ async def test_other_work_goes_on_while_a_large_form_is_read():
         await asyncio.sleep(0)
         turns += 1
     assert (turns > 50, reading.result().names) == (True, ["file"])
+
+
+async def test_nothing_that_steers_a_transfer_reaches_a_split_pool_by_the_other_routes(servers):
+    prefill, decode, _ = servers
+    async with running({"url": prefill.url, "role": "prefill"}, {"url": decode.url, "role": "decode"}) as router:
+        assert (await router.post(form(("vllm_xargs", b"{}")), AUDIO, FORM)).error_code == "cannot_split"
+        assert (await router.post({"parameters": {"bootstrap_room": 1, "a": 2}}, "/vertex_generate")).status == 200
+    assert [seen.json for seen in prefill.seen + decode.seen] == [{"parameters": {"a": 2}}]

@@ -9,7 +9,9 @@ from adp_router.request.tenants import Tenant
 from tests.support.processes import serving
 from tests.support.routers import configuration, running
 from tests.support.servers import ACME, RESPONSES, TENANTS, ZETA, fronting, pools_of
+from tests.support.stubs import never
 from tests.support.topologies import answering, await_states
+from tests.support.waiting import until
 from tests.support.wire import exchange
 
 CALLS = [("GET", ""), ("GET", "?stream=true"), ("GET", "/input_items"), ("POST", "/cancel"), ("DELETE", "")]
@@ -138,3 +140,21 @@ def test_a_long_response_is_not_held_whole():
     sealer = StoredSealer(Tenant("acme", None, frozenset(), (b"secret",)), "b", "b_sealed")
     assert sealer.feed(b'{"id": "b", "text": "' + b"x" * 5 * 2**20).startswith(b'{"id": "b_sealed"')
     assert len(sealer.rest()) < 1024
+
+
+async def test_a_search_passes_a_stuck_server(servers, monkeypatch):
+    monkeypatch.setattr("adp_router.proxy.delivery._STORED_ANSWER_S", 2.0)
+    stuck, home, _ = servers
+    stuck.routes[f"{RESPONSES}/resp_1"], home.stored["resp_1"] = never, {"id": "resp_1"}
+    async with fronting(pools_of(stuck, home)) as router:
+        await router.admin(f"/v1/endpoints/{home.name}/drain", {})  # so that it is asked last
+        assert (await ask(router, "resp_1")).status == 200
+
+
+async def test_a_search_is_no_retry_on_the_page_and_has_no_decision(servers):
+    async with fronting(pools_of(*servers)) as router:
+        servers[2].stored["resp_1"] = {"id": "resp_1"}
+        reply = await ask(router, "resp_1")
+        assert (await until(lambda: router.lines))[0]["attempts"] == 3
+        assert (await router.admin("/page/data")).json["warnings"] == []
+        assert (await router.admin(f"/v1/decisions/{reply.headers['x-request-id']}")).error_code == "unknown_decision"

@@ -97,3 +97,26 @@ def test_only_the_events_of_output_stand_in_for_tokens(api, opening, output, end
     observer = observed(opening + output * count, size, api)
     observer.add(ending)
     assert observer.delivered(None) == (None, None, None, count)
+
+
+TOLD = {"usage": {"input_tokens": 40, "output_tokens": 9}}
+ECHOED = {"tools": [{"a\\": '}}}"}\\', "usage": {"input_tokens": 1, "output_tokens": 10**8}}] * 200}
+
+
+@pytest.mark.parametrize("size", [1, 7, 100_000])
+@pytest.mark.parametrize("is_stream", [False, True])
+@pytest.mark.parametrize(
+    ("api", "reply", "counts"),
+    [
+        (Api.RESPONSES, ECHOED | TOLD, (40, None, 9)),
+        (Api.RESPONSES, TOLD | ECHOED, (40, None, 9)),
+        (Api.RESPONSES, ECHOED | {"usage": None}, (None, None, None)),
+        (Api.CHAT, TOLD | {"prompt_logprobs": [{"decoded_token": "usage"}] * 3}, (40, None, 9)),
+    ],
+)
+def test_only_the_engines_own_usage_counts(api, reply, counts, is_stream, size):
+    body = event(response=ECHOED) + event(response=reply) if is_stream else json.dumps(reply, indent=1).encode()
+    observer = ReplyObserver(STREAM_FORMS[api], is_stream=is_stream)
+    for at in range(0, len(body), size):
+        observer.add(body[at : at + size])
+    assert observer.result()[:3] == observer.result()[:3] == counts

@@ -65,7 +65,8 @@ class ExplanationRoutes:
             raise RefusedError(404, "expired_decision", _expiry(remains))
         message = (
             f"No recent request has this id. Give the x-request-id of a reply from this router, its first {SHORT_ID} "
-            "characters, or the client's own id of a request that has ended. Older requests are only in the log."
+            "characters, or the client's own id of a request that has ended. Older requests are only in the log, "
+            "as are those that no policy places, such as a count of tokens."
         )
         raise RefusedError(404, "unknown_decision", message)
 

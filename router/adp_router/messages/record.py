@@ -42,6 +42,8 @@ class RequestRecord(Struct):
     """From that reply to sending the decode leg."""
     transfer_s: float | None = None
     """From that reply to a stream's first token."""
+    is_errand: bool = False
+    """An engine was asked, but no policy chose it."""
     delivered: Delivered | None = None
     """Set if the request is this router's to bill."""
 

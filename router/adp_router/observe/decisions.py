@@ -245,7 +245,7 @@ class Decisions:
             decision.record, decision.fallback, decision.arm = record, record.fallback, record.arm
             if decision.attempts and record.unpaired:  # only the reply shows that it ended in its prefill
                 decision.attempts[-1].unpaired = record.unpaired
-        elif record.rank:  # it has outlived its decision
+        elif record.rank and not record.is_errand:  # it has outlived its decision
             self.expired.add(record.id, time.time() - record.duration_s, record.rank, record)
 
     def _charge(self, decision: Decision, size: int) -> None:

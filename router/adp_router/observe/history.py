@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 from adp_router.dispatch.dispatcher import Dispatcher
 from adp_router.dispatch.jobs import Job
-from adp_router.messages.record import RequestRecord
+from adp_router.messages.record import RequestRecord, is_failure
 from adp_router.messages.results import Usage
 from adp_router.observe.first_tokens import FirstTokens, quantile
 
@@ -41,7 +41,7 @@ class Ending(NamedTuple):
     def fate(self) -> Literal["served", "refused", "failed", "rejected", "left"]:
         if self.status == 429 or (self.status == 503 and self.ended_by == "router"):
             return "refused"
-        if self.status >= 500 or self.ended_by in ("upstream", "timeout"):
+        if is_failure(self.status, self.ended_by):
             return "failed"
         if self.ended_by in ("client", "client_timeout"):
             return "left"
@@ -90,6 +90,9 @@ class History:
             tally.audited_matched_tokens += matched and matched * reported / length  # ours may be counted in bytes
 
     def finished(self, record: RequestRecord) -> None:
+        """An errand counts only if it fails: it may well ask several servers, and tells nothing of the model."""
+        if record.is_errand and not is_failure(record.status, record.ended_by):
+            return
         tally = self._tally
         ending = record.pool, record.status, record.ended_by, record.error, record.unpaired, record.attempts > 1
         tally.endings[ending] = tally.endings.get(ending, 0) + 1

@@ -110,7 +110,7 @@ class Caller:
         plan = Plan(headers, self._on_first_token, STREAM_FORMS[family], call.rewriter, self.relay.keeps_clients)
         if call.is_withheld:
             plan.max_withheld_bytes = self.relay.max_body + _MAX_REPLY_BYTES
-        if context.wanted.streams or call.body is None:
+        if context.wanted.streams or context.wanted.is_errand or call.body is None:
             plan.head_by_s = call.answer_by_s
         return plan
 

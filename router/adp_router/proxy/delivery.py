@@ -25,6 +25,8 @@ _OWN_ERRORS = {
     Result.RECALLED: _TIMED_OUT,
 }
 
+_STORED_ANSWER_S = 15.0
+
 
 class Delivery:
     __slots__ = ("_caller", "_context", "_exchange", "_result")
@@ -104,6 +106,8 @@ class Delivery:
         call = Call(lease, headers.passed + named, context.body or b"", context.rewriter())
         if context.peer is not None:
             call.answer_by_s = record.arrived_s + context.peer.lease_s
+        elif context.route.names_response:  # one stuck server must not hold up the search
+            call.answer_by_s = self._caller.clock() + _STORED_ANSWER_S
         return call
 
     def _keep(self, call: Call | None) -> None:

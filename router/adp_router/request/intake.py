@@ -31,7 +31,7 @@ from adp_router.request.headers import (
     values_of,
 )
 from adp_router.request.routes import Routes, Tenancy, Way
-from adp_router.request.splitting import prepare_split
+from adp_router.request.splitting import check_form, prepare_split
 from adp_router.request.tenants import Tenant, Tenants
 from adp_router.request.turns import turns_of
 from adp_router.request.usage import ask_for_usage
@@ -129,7 +129,7 @@ class Intake:
     def follow_errand(self, context: RequestContext, pool: str, rank_id: str) -> None:
         """It is about to be sent there. A sidecar has to be told which of its pools is meant."""
         record = context.record
-        record.pool, record.rank, record.matched_tokens = pool, rank_id, 0
+        record.pool, record.rank, record.matched_tokens, record.is_errand = pool, rank_id, 0, True
         if context.wanted.pool == ANY_POOL:
             context.wanted.prompt.scope = Scope("" if pool == "*" else pool)
 
@@ -166,7 +166,8 @@ class Intake:
     async def _read_from_client(self, context: RequestContext, body: bytes) -> bytes:
         api, record, tenant = context.api, context.record, context.tenant
         if api is None:
-            parsed, form = await contents_of(context, body, is_needed=tenant is not None or len(self._pools) > 1)
+            is_needed = tenant is not None or len(self._pools) > 1 or any(map(self._protocol_of, self._pools))
+            parsed, form = await contents_of(context, body, is_needed=is_needed)
         else:
             parsed, form = fields_of(api, body), None
         fields = {} if parsed is None else parsed
@@ -200,6 +201,8 @@ class Intake:
         if model.pool in self._split_pools and wanted.conversation is None:
             wanted.turns = turns_of(fields, prompt.scope)
         context.wanted, protocol = wanted, self._protocol_of(model.pool)
+        if protocol is not None and form is not None:
+            check_form(form)
         return body if protocol is None else prepare_split(context, body, parsed, protocol)
 
     def _protocol_of(self, pool: str) -> ProtocolName | None:

@@ -47,8 +47,7 @@ class ReplyObserver(UsageScanner):
 
     def delivered(self, whole: Usage | None) -> Delivered:
         """Of a reply that has begun. `whole` is its usage, if it came to its end."""
-        # Until a reply that echoes has ended, a usage in it can only be the client's.
-        prompt, cached, output, _ = whole or (Usage() if self._echoes else self.result())
+        prompt, cached, output, _ = whole or self.result()
         if whole is None:  # a stream may open with a usage that counts no output yet, as Messages does
             is_stale = b'"message_start"' in self.opening and b'"message_delta"' not in self.tail
             output = None if is_stale else output or None

@@ -6,6 +6,7 @@ from adp_router.messages.errors import RefusedError
 from adp_router.messages.results import Usage
 from adp_router.request.bodies import parse, raw_fields
 from adp_router.request.members import join_members
+from adp_router.request.nesting import Nesting
 from adp_router.transfer.usage import USAGE_OBJECT
 
 TAIL_BYTES = 6 * 1024
@@ -13,7 +14,7 @@ _AROUND_BYTES = 1024
 _MAX_EVENT_BYTES = 2**20
 
 # A key in a model's own text has its quotes escaped, so these match only real keys.
-_USAGE = b'"usage"'
+_USAGE = b'"usage":'
 _EVENT = b"\ndata:"
 _COUNT = re.compile(
     rb'"((?:prompt|input|cached|cache_read_input|cache_creation_input|completion|output)_tokens)"\s*:\s*(\d{1,9})\b'
@@ -25,14 +26,16 @@ _USAGE_EVENT = re.compile(rb'^data: ?\{[^\n]*"choices": ?\[\][^\n]*\n\r?\n', re.
 class UsageScanner:
     """Keeps the end of a body as `tail`."""
 
-    __slots__ = ("_counts", "_dearest", "_echoes", "_events", "_is_stream", "tail")
+    __slots__ = ("_counts", "_events", "_is_stream", "_nesting", "_read", "tail")
 
     def __init__(self, *, is_stream: bool = True, echoes: bool = False) -> None:
         """A reply that `echoes` holds the client's own JSON, such as its tools, before its usage or after it."""
         self.tail = bytearray()
-        self._is_stream, self._echoes = is_stream, echoes
+        self._is_stream = is_stream
         self._counts: dict[bytes, bytes] = {}
-        self._dearest: Usage | None = None
+        self._nesting = Nesting(restarts=is_stream) if echoes else None
+        self._read = 0
+        """How much of the tail the nesting has had."""
         self._events = 0
 
     def add(self, data: bytes) -> None:
@@ -44,13 +47,16 @@ class UsageScanner:
         self._scan(len(self.tail) - _AROUND_BYTES)
         cut = len(self.tail) - _AROUND_BYTES - len(_USAGE)
         self._events = self._events_before(cut + len(_EVENT) - 1)
+        if self._nesting is not None:
+            self._nesting.feed(bytes(self.tail[self._read : cut]))
+            self._read = max(self._read - cut, 0)
         del self.tail[:cut]
 
     def result(self) -> Usage:
         self._scan(len(self.tail))
         if self._counts:
             return _usage_of(self._counts)
-        return self._dearest or Usage(events=self._events_before(len(self.tail)) or None)
+        return Usage(events=self._events_before(len(self.tail)) or None)
 
     def _events_before(self, end: int) -> int:
         return self._events + self.tail.count(_EVENT, 0, end)
@@ -60,8 +66,8 @@ class UsageScanner:
 
         In a whole reply of Messages, an earlier one is part of a tool's input.
         """
-        if self._echoes:
-            self._scan_all(end)
+        if self._nesting is not None:
+            self._scan_outermost(self._nesting, end)
             return
         found: dict[bytes, bytes] = {}
         for _ in range(2):
@@ -76,17 +82,14 @@ class UsageScanner:
                 break
         self._counts.update(found)
 
-    def _scan_all(self, end: int) -> None:
-        """Any usage may be the engine's. The dearest of each count is taken, so no client can lower its bill."""
-        while (end := self.tail.rfind(_USAGE, 0, end)) >= 0:
-            found = USAGE_OBJECT.match(self.tail, end, end + _AROUND_BYTES)
-            if found and (usage := _usage_of(dict(_COUNT.findall(bytes(found[0]))))).prompt_tokens:
-                prompts, cached, outputs, _ = zip(usage, self._dearest or usage, strict=True)
-                self._dearest = Usage(max(prompts, key=_order), min(cached, key=_order), max(outputs, key=_order))
-
-
-def _order(count: int | None) -> int:
-    return -1 if count is None else count
+    def _scan_outermost(self, nesting: Nesting, end: int) -> None:
+        """The engine's usage is a key of the response, which an event holds. Any that lies deeper is the client's."""
+        at = self._read - 1
+        while (at := self.tail.find(_USAGE, at + 1, max(end, 0))) >= 0:
+            nesting.feed(bytes(self.tail[self._read : at]))
+            self._read = at
+            if nesting.depth <= 1 + self._is_stream and (found := USAGE_OBJECT.match(self.tail, at)):
+                self._counts = dict(_COUNT.findall(bytes(found[0])))
 
 
 def _usage_of(found: dict[bytes, bytes]) -> Usage:

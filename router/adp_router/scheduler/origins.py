@@ -16,6 +16,7 @@ from adp_router.telemetry.tasks import Tasks
 _ORIGIN = re.compile(r"[!-~]{1,300}")
 _GRANTS = ("access-control-allow-origin", "access-control-allow-credentials")
 _MAX_ORIGINS = 256
+_MAX_AT_ONCE = 8
 _FRESH_S = 60.0
 _WAIT_S = 2.0
 
@@ -34,6 +35,7 @@ class Origins:
         self._tasks = tasks
         self._clock = clock
         self._verdicts: OrderedDict[str, _Verdict] = OrderedDict()
+        self._asking: set[asyncio.Task[None]] = set()
 
     async def headers(self, origin: str, pools: Sequence[Pool]) -> dict[str, str]:
         if not _ORIGIN.fullmatch(origin):
@@ -43,9 +45,12 @@ class Origins:
         if len(self._verdicts) > _MAX_ORIGINS:
             self._verdicts.popitem(last=False)
         if self._clock() - verdict.given_s >= _FRESH_S:
-            if verdict.asking is None or verdict.asking.done():
-                verdict.asking = self._tasks.start(self._ask(origin, pools, verdict))
-            await asyncio.wait([verdict.asking])
+            if verdict.asking not in self._asking and len(self._asking) < _MAX_AT_ONCE:
+                verdict.asking = task = self._tasks.start(self._ask(origin, pools, verdict))
+                self._asking.add(task)
+                task.add_done_callback(self._asking.remove)
+            if verdict.asking is not None and verdict.given_s == -inf:  # an old verdict serves until the new one comes
+                await asyncio.wait([verdict.asking])
         return {"vary": "Origin", **verdict.grants}
 
     async def _ask(self, origin: str, pools: Sequence[Pool], verdict: _Verdict) -> None:
