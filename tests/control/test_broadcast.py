@@ -231,3 +231,23 @@ async def test_workers_know_an_adapter_that_was_loaded_on_the_engine_itself(tmp_
         async with serving(tmp_path, data) as router:
             await router.call("POST", f"{emulator.url}/v1/load_lora_adapter", {"lora_name": ADAPTER})
             assert (await router.complete("x", model=ADAPTER)).status == 200
+
+
+async def test_new_weights_end_what_was_learned():
+    async with Stub() as one, running({"url": one.url, "engine": "sglang"}) as router:
+        await router.complete(PROMPT)
+        await router.broadcast("/update_weights_from_disk", {"model_path": "new"})
+        assert (await router.complete(PROMPT)).matched == 0
+
+
+async def test_a_sidecar_that_is_not_probed_is_still_reached():
+    async with Stub() as one, running(one.url) as sidecar, running(through(sidecar, source="learned")) as front:
+        assert outcomes(await front.broadcast("flush")) == [("a", True, 200)]
+
+
+async def test_deep_nesting_is_refused_in_an_order_and_shown_as_text_in_a_reply():
+    deep = "[" * 300 + "]" * 300
+    async with Stub(deep) as one, running(one.url) as router:
+        refused = await router.admin("/v1/broadcast", f'{{"action": "pause", "body": {deep}}}'.encode())
+        assert (refused.status, await router.is_healthy()) == (400, True)
+        assert (await router.broadcast("/dump")).json["results"][0]["body"] == deep

@@ -80,3 +80,9 @@ async def test_a_mistake_is_named(arguments, code, words):
     async with running(wait=False) as router:
         result = await command(router, *arguments.split())
     assert (result.exit_code, words in result.stderr) == (code, True), result.stderr
+
+
+async def test_a_drain_does_not_hide_that_the_engine_is_dead():
+    async with running("http://127.0.0.1:1", wait=False) as router:
+        await command(router, "endpoint", "drain", "a")
+        assert (await command(router, "endpoint", "add", "a", "http://127.0.0.1:1", "--wait", "10ms")).exit_code == 1

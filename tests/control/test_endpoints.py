@@ -258,3 +258,34 @@ async def test_workers_follow_an_added_endpoint_and_its_engine(engines, tmp_path
         await router.put("a", engines[0].url, engine="sglang")
         replies = await asyncio.gather(*(router.complete("x", model=f"{BASE}:tuned") for _ in range(8)))
         assert {reply.status for reply in replies} == {200}
+
+
+async def test_an_earlier_canary_does_not_join_the_next_arm_of_that_name(engines):
+    pool = {"model": BASE, "arms": [{"name": "canary", "share": 0.5, "endpoints": []}]}
+    async with running(engines[0].url, pool=pool) as router:
+        await router.put("c", engines[1].url, arm="canary")
+        for later in (IN_TURN, pool):
+            await router.router.reload(load(configuration(engines[0].url, pool=later)))
+        assert await router.endpoints("arm") == {"a": "control", "c": "control"}
+
+
+async def test_a_drain_ends_when_discovery_loses_its_endpoint(engines):
+    async with running({"name": "e", "url": engines[0].url, "discover": {"source": "dns"}}, pool=IN_TURN) as router:
+        (name,), (pool,) = await router.endpoints(), router.router.scheduler.pools
+        await router.admin(f"/v1/endpoints/{name}/drain", {})
+        (search,) = pool._discovery._searches.values()
+        found = search.found
+        search.take([])
+        await until(lambda: not pool.fleet.drains)
+        search.take(found)
+        await await_states(router, "up")
+
+
+async def test_an_engines_requests_still_count_after_its_keys_were_replaced(engines):
+    async with running(engines[0].url, pool=IN_TURN) as router:
+        engines[0].gate.clear()
+        request = asyncio.create_task(router.complete("x"))
+        await until(lambda: engines[0].active)
+        assert (await router.put("a", engines[0].url, ranks=2)).json["active_requests"] == 1
+        engines[0].gate.set()
+        await request

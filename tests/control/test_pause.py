@@ -1,12 +1,24 @@
 """Requests wait while a pool is paused, however it was paused."""
 
 import asyncio
+import math
 
 import pytest
 
-from tests.support.routers import configuration, load, running, through
+from adp_router.sim.emulator import Emulator
+from tests.support.routers import configuration, ids, load, running, through
 from tests.support.stubs import never
-from tests.support.topologies import BASE, TOPOLOGIES, answering, await_states, deployed, engine, states
+from tests.support.topologies import (
+    ADAPTER,
+    BASE,
+    TOPOLOGIES,
+    answering,
+    await_states,
+    deployed,
+    engine,
+    listing,
+    states,
+)
 from tests.support.waiting import until
 
 TENANTS = {"secret": "a-long-secret", "keys": [{"name": name, "api_key": f"{name}-key"} for name in ("bulk", "small")]}
@@ -180,3 +192,47 @@ async def test_a_client_that_leaves_and_a_pool_that_goes_end_the_wait():
         tasks = await waiting(router, 1)
         await router.router.reload(load(configuration(one.url, pool={"model": "other"})))
         assert await statuses(tasks) == [404]
+
+
+@pytest.mark.parametrize("topology", TOPOLOGIES[1:3])
+async def test_a_front_that_has_not_heard_of_a_pause_takes_another_sidecar_or_waits(topology):
+    async with pausable() as first, pausable() as second:
+        async with deployed(topology, [first, second], health={"interval": "1h"}) as front:
+            await front.sidecars[0].broadcast("pause")
+            replies = await asyncio.gather(*(front.complete(f"prompt {number}") for number in range(4)))
+            assert {reply.rank for reply in replies} == {"b/0"}
+            await front.sidecars[1].broadcast("pause")
+            tasks = await waiting(front, 2)
+            await front.broadcast("resume")
+            assert await statuses(tasks) == [200, 200]
+
+
+async def test_a_pair_in_its_prefill_leg_runs_to_its_end_before_the_pause():
+    async with Emulator(role="prefill", ranks=1, speed=math.inf) as prefill:
+        async with Emulator(role="decode", ranks=1, speed=math.inf) as decode:
+            endpoints = {"url": prefill.url, "role": "prefill"}, {"url": decode.url, "role": "decode"}
+            async with running(*endpoints, pool={"transfer": {"conditional": False}}, retry={"attempts": 1}) as router:
+                prefill._engine.hold("slow")
+                first = asyncio.create_task(router.complete(ids(200), max_tokens=4))
+                await until(lambda: router.metric("adp_active_requests"))
+                pause = asyncio.create_task(router.broadcast("pause"))
+                await await_states(router, "paused", "up")
+                tasks = await waiting(router, 1)
+                prefill._engine.release("slow")
+                assert await statuses([first, pause]) == [200, 200]
+                assert await states(router) == ["paused", "paused"]
+                await router.broadcast("resume")
+                assert await statuses(tasks) == [200]
+
+
+async def test_a_router_that_starts_in_a_pause_knows_the_models_of_the_sleeping_engines(tmp_path):
+    async with pausable() as one:
+        one.routes["/v1/models"] = listing(ADAPTER)
+        settings = {"pool": {"model": BASE}, "state": {"folder": str(tmp_path)}}
+        async with running(one.url, **settings) as router:
+            await router.broadcast("pause")
+        async with running(one.url, **settings, wait=False) as router:
+            await await_states(router, "paused")
+            tasks = await waiting(router, 1, model=ADAPTER)
+            await router.broadcast("resume")
+            assert await statuses(tasks) == [200]

@@ -28,10 +28,11 @@ async def read_object(request: web.BaseRequest, max_bytes: int, timeout_s: float
     body = await read_body(request, max_bytes, timeout_s)
     try:
         fields = await asyncio.to_thread(orjson.loads, body)
-    except orjson.JSONDecodeError:
+        await asyncio.to_thread(orjson.dumps, fields)  # it reads deeper nesting than it writes
+    except (orjson.JSONDecodeError, orjson.JSONEncodeError):
         fields = None
     if not isinstance(fields, dict):
-        raise RefusedError(400, "invalid_json", "The body is not a JSON object.")
+        raise RefusedError(400, "invalid_json", "The body is not a JSON object, or nests too deeply.")
     return fields
 
 

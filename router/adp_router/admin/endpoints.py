@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import Counter
 from contextlib import suppress
 from typing import Any
 
@@ -17,7 +18,7 @@ from adp_router.config.tls import files_of
 from adp_router.control.keeper import Keeper
 from adp_router.fleet.arms import owner_of
 from adp_router.fleet.health import State
-from adp_router.fleet.ranks import REQUESTS, Endpoint
+from adp_router.fleet.ranks import Endpoint
 from adp_router.messages.errors import RefusedError
 from adp_router.proxy.replies import json_reply
 from adp_router.scheduler.pool import Pool
@@ -28,6 +29,8 @@ _log = logging.getLogger(__name__)
 _MAX_BODY_BYTES = 64 * 1024
 _FIRST_CHECK_S = 3.0
 
+_Requests = Counter[tuple[str, str]]
+
 
 class EndpointRoutes:
     def __init__(self, scheduler: Scheduler, keeper: Keeper) -> None:
@@ -35,7 +38,8 @@ class EndpointRoutes:
         self._keeper = keeper
 
     async def list_all(self, request: web.BaseRequest) -> web.StreamResponse:
-        described = [self._describe(pool, one) for pool in self._scheduler.pools for one in pool.fleet.endpoints]
+        counted = [(pool, _requests_of(pool)) for pool in self._scheduler.pools]
+        described = [self._describe(pool, one, requests) for pool, requests in counted for one in pool.fleet.endpoints]
         return json_reply({"endpoints": described})
 
     async def show(self, request: web.BaseRequest) -> web.StreamResponse:
@@ -107,8 +111,9 @@ class EndpointRoutes:
             return "api"
         return "file" if any(entry is endpoint.config for entry in pool.fleet.config.endpoints) else "discovery"
 
-    def _describe(self, pool: Pool, endpoint: Endpoint) -> dict[str, Any]:
+    def _describe(self, pool: Pool, endpoint: Endpoint, requests: _Requests | None = None) -> dict[str, Any]:
         fleet, ranks = pool.fleet, endpoint.ranks
+        requests = _requests_of(pool) if requests is None else requests
         in_service = [rank.health for rank in ranks if rank.health.state is not State.DRAINED]
         health = next(iter(in_service or [rank.health for rank in ranks]), None)
         is_up = any(fleet.available[rank.index] for rank in ranks)
@@ -122,9 +127,19 @@ class EndpointRoutes:
             "arm": next((owner_of(fleet.arms, rank) for rank in ranks), None),
             "ranks": len(ranks),
             "state": "up" if is_up else "removed" if health is None else health.state,
+            "passes_checks": endpoint.healthy,
             "reason": None if is_up or health is None else health.reason,
-            "active_requests": sum(fleet.own.item(rank.index, REQUESTS) for rank in ranks),
+            "active_requests": requests[endpoint.name, endpoint.config.url],
         }
+
+
+def _requests_of(pool: Pool) -> _Requests:
+    """Also those that an engine has from before its endpoint's keys were replaced."""
+    endpoints = Counter(job.lease.rank.endpoint for job in pool.dispatcher.leased if job.lease is not None)
+    requests: _Requests = Counter()
+    for endpoint, count in endpoints.items():
+        requests[endpoint.name, endpoint.config.url] += count
+    return requests
 
 
 def _name(request: web.BaseRequest) -> str:

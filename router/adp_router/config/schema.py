@@ -101,6 +101,10 @@ class EndpointConfig(Settings):
         return f"{parts.scheme}://{HostPort(parts.hostname or '', (parts.port or 0) + 1)}"
 
     @property
+    def has_probe_url(self) -> bool:
+        return self.engine != "adp-router" or self.cache.url is not None or urlsplit(self.url).port is not None
+
+    @property
     def probe_token(self) -> str | None:
         """A probe on the engine's own port is behind the engine's key."""
         return self.cache.token or (self.api_key if self.probe_url == self.url else None)
@@ -164,7 +168,7 @@ class EndpointConfig(Settings):
     @model_validator(mode="after")
     def _check_cache(self) -> Self:
         for key, source in _SOURCE_OF_KEY.items():
-            for_sidecar = key == "token" and self.engine == "adp-router"
+            for_sidecar = key in ("url", "token") and self.engine == "adp-router"
             if getattr(self.cache, key) and source != self.source and not for_sidecar:
                 raise invalid((("cache", key), f"this key is for another source; remove it, or set source: {source}"))
         for key in ("states", "offload_block_size", "eagle"):
@@ -186,8 +190,7 @@ class EndpointConfig(Settings):
             raise invalid((("cache", "replay"), "cannot connect to *; give the engine's host"))
         if self.cache.address and "*" in self.cache.address and not self.cache.bind:
             raise invalid((("cache", "address"), "cannot connect to *; give the engine's host, or set bind: true"))
-        no_default_probe = self.engine == "adp-router" and self.cache.url is None and urlsplit(self.url).port is None
-        if self.source == "probe" and no_default_probe:
+        if self.source == "probe" and not self.has_probe_url:
             raise invalid((("cache",), "the sidecar's admin listener is unknown; add cache: {url: ...}"))
         if self.tls is not None and "https" not in (self.url[:5], self.probe_url[:5]):
             raise invalid((("tls",), "the URL is not https, so this would have no effect; change the URL"))

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 from adp_router.control import flushing
 from adp_router.control.calls import CallResult, Order, call_engine, call_sidecar
 from adp_router.control.keeper import Keeper
-from adp_router.engines.operations import Action
+from adp_router.engines.operations import Action, replaces_weights
 from adp_router.health.monitor import Monitor
 from adp_router.messages.errors import RefusedError
 from adp_router.scheduler.pool import Pool
@@ -54,6 +54,8 @@ class Broadcaster:
             results = await _call_all(pool, order)
             if order.effect is not None:
                 await pool.list_adapters()
+            elif replaces_weights(order.path or ""):
+                flushing.forget(pool, {monitor.endpoint for monitor in _reached(results)}, {})
         failed = [monitor.endpoint.name for monitor, its in results.items() if not all(one.ok for one in its)]
         what = order.action or clip((order.path or "").partition("?")[0])
         if failed:
@@ -66,13 +68,17 @@ class Broadcaster:
         """The action lets the requests that run end first. With a path, the caller has chosen what becomes of them."""
         was_paused, loop = pool.fleet.is_paused, asyncio.get_running_loop()
         until_s = loop.time() + order.timeout
-        await self._keeper.pause(pool, is_paused=True)
-        if order.action is not None and not was_paused:
+        pool.fleet.is_settling = order.action is not None and not was_paused
+        try:
+            await self._keeper.pause(pool, is_paused=True)
             with suppress(TimeoutError):
                 async with asyncio.timeout(order.timeout * _SHARE_FOR_REQUESTS):
-                    while pool.dispatcher.leased:  # noqa: ASYNC110 - an event would cost every request something
+                    while pool.fleet.is_settling and pool.dispatcher.leased:  # noqa: ASYNC110 - no request pays for this
                         await asyncio.sleep(_IDLE_POLL_S)
-            order = order.model_copy(update={"timeout": max(until_s - loop.time(), _IDLE_POLL_S)})
+        finally:
+            pool.fleet.is_settling = False
+            pool.fleet.refresh_health()
+        order = order.model_copy(update={"timeout": max(until_s - loop.time(), _IDLE_POLL_S)})
         results = await _call_all(pool, order)
         every = [result for its in results.values() for result in its]
         if every and not was_paused and all(result.status is not None and not result.ok for result in every):
@@ -115,6 +121,8 @@ async def _call(pool: Pool, monitor: Monitor, order: Order) -> list[CallResult]:
     endpoint, client = monitor.endpoint, monitor.engine.client
     if not endpoint.is_sidecar:
         return [await call_engine(endpoint, client, order)]
+    if not endpoint.config.has_probe_url:
+        return [CallResult(endpoint=endpoint.name, error="its admin listener is unknown; give it cache.url")]
     admin = client.at(endpoint.config.probe_url, endpoint.config.cache.token)
     return await call_sidecar(endpoint, admin, pool.fleet.config.model, order)
 

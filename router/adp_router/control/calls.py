@@ -106,6 +106,7 @@ async def _encoded(body: object) -> bytes | None:
 
 def _shown(reply: bytes) -> Any:
     try:
-        return orjson.loads(reply)
-    except orjson.JSONDecodeError:
+        orjson.dumps({"results": [{"body": (value := orjson.loads(reply))}]})  # it reads deeper nesting than it writes
+    except (orjson.JSONDecodeError, orjson.JSONEncodeError):
         return reply.decode(errors="replace") or None
+    return value

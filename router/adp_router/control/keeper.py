@@ -14,6 +14,7 @@ from adp_router.fleet.ranks import Endpoint
 from adp_router.messages.errors import RefusedError
 from adp_router.scheduler.pool import Pool
 from adp_router.scheduler.scheduler import Scheduler
+from adp_router.telemetry.tasks import Tasks
 
 _log = logging.getLogger(__name__)
 
@@ -39,15 +40,20 @@ class Keeper:
         self._lock = asyncio.Lock()
         self._is_open = asyncio.Event()
         self._change: asyncio.Future[None] | None = None
+        self._tasks = Tasks()
+        self._has_stale_drains = asyncio.Event()
+        scheduler.watchers.append(self._notice_stale_drains)
         self._set_service()
         self._warn_of_lost_pools()
 
     def start(self) -> None:
         """Changes wait for this, as the admin listener is up before the workers are."""
         self._is_open.set()
+        self._tasks.keep(self._drop_stale_drains)
 
     async def close(self) -> None:
         self._is_open.clear()
+        await self._tasks.close()
         async with self._lock:
             pass
 
@@ -78,8 +84,7 @@ class Keeper:
         async def change() -> None:
             if len(endpoint.ranks) <= (number or 0):
                 raise RefusedError(404, "unknown_rank", "It has gone meanwhile.")
-            kept = pool.present_drains(self.roster.of(pool.fleet.name).drains)
-            wanted = drains.changed(kept, endpoint, number, is_drained=is_drained)
+            wanted = drains.changed(pool.present_drains(), endpoint, number, is_drained=is_drained)
             await self._keep(self.roster.with_pool(pool.fleet.name, drains=wanted))
             self._set_service()
 
@@ -91,6 +96,25 @@ class Keeper:
             self._set_service()
 
         await self._in_turn(change)
+
+    def _notice_stale_drains(self) -> None:
+        if any(pool.present_drains() != pool.fleet.drains for pool in self._scheduler.pools):
+            self._has_stale_drains.set()
+
+    async def _drop_stale_drains(self) -> None:
+        """Or the next machine to get that name and address would be drained."""
+
+        async def change() -> None:
+            roster = self.roster
+            for pool in self._scheduler.pools:
+                roster = roster.with_pool(pool.fleet.name, drains=pool.present_drains())
+            await self._keep(roster)
+            self._set_service()
+
+        while True:
+            await self._has_stale_drains.wait()
+            self._has_stale_drains.clear()
+            await self._in_turn(change)
 
     async def _in_turn(self, change: Callable[[], Awaitable[None]]) -> None:
         await self._is_open.wait()

@@ -58,10 +58,14 @@ class Roster(Settings):
         roster, pools = self, []
         for pool in written.pools:
             own, entries = self.of(pool.name), {entry.name: entry for entry in pool.endpoints}
-            changes = {name: change for name, change in own.changes.items() if change.stands(entries.get(name))}
-            pools.append(pool := _changed(pool, changes) if changes else pool)
-            drains = {name: drain for name, drain in own.drains.items() if _may_have(pool, name, drain)}
-            roster = roster.with_pool(pool.name, changes=changes, drains=drains)
+            arms = (None, CONTROL, *(arm.name for arm in pool.arms))  # a later arm of the same name is another
+            changes = {
+                name: change if change.arm in arms else change.model_copy(update={"arm": None})
+                for name, change in own.changes.items()
+                if change.stands(entries.get(name))
+            }
+            pools.append(_changed(pool, changes) if changes else pool)
+            roster = roster.with_pool(pool.name, changes=changes)
         return roster, written.model_copy(update={"pools": tuple(pools)})
 
 
@@ -89,9 +93,3 @@ def _conflicts(pool: PoolConfig) -> Iterator[str]:
         replica, arm = entry.replica or entry.name, arm_of.get(entry.name, CONTROL)
         if arm_of_replica.setdefault(replica, arm) != arm:
             yield f"replica {replica} would be in two arms, though it fails as one; give its endpoints the same arm"
-
-
-def _may_have(pool: PoolConfig, name: str, drain: Drain) -> bool:
-    """Only the running pool knows what it has discovered."""
-    written = next((entry for entry in pool.endpoints if entry.name == name and entry.discover is None), None)
-    return any(entry.discover for entry in pool.endpoints) if written is None else written.url == drain.url

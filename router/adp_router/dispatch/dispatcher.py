@@ -124,6 +124,8 @@ class Dispatcher:
 
     def can_serve(self, job: Job) -> bool:
         """Whether some rank that the job may use is up."""
+        if self.fleet.is_paused and not job.follows_prefill:
+            return False
         if job.pin is not None and job.strict and (job.pin.index == GONE or not self.fleet.available[job.pin.index]):
             return False
         if self.fleet.split is not None:

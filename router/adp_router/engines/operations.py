@@ -44,3 +44,8 @@ _ACTION_OF_ROUTE |= {
 def action_of(path: str) -> Action | None:
     """What a call of this path amounts to, if the router has to know."""
     return _ACTION_OF_ROUTE.get(path.partition("?")[0].rstrip("/"))
+
+
+def replaces_weights(path: str) -> bool:
+    """SGLang then empties its cache by itself."""
+    return path.startswith("/update_weights")

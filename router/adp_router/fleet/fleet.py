@@ -42,6 +42,8 @@ class Fleet:
         self.split: Split | None = None
         self.drains: Drains = {}
         self.is_paused = False
+        self.is_settling = False
+        """Its pause waits for the running requests, of which a split one has yet to be given its decode rank."""
         self.endpoints = [self.new_endpoint(entry) for entry in config.endpoints if entry.discover is None]
         self.watchers: list[Callable[[], None]] = []
         """Called after each refresh."""
@@ -187,7 +189,8 @@ class Fleet:
         for rank in self.ranks:
             outages = rank.endpoint.outage, of_replica.get(rank.endpoint.replica), rank.report
             rank.outage = min(filter(None, outages), key=lambda outage: outage not in STALLED, default=None)
-            if self.is_paused and (rank.outage is None or rank.outage in STALLED):
+            is_needed = self.is_settling and self.split is not None and rank.role != "prefill"
+            if self.is_paused and not is_needed and (rank.outage is None or rank.outage in STALLED):
                 rank.outage = Outage.PAUSED  # SGLang's health check does not answer meanwhile
             rank.health.take(Event.DRAIN if covers(self.drains, rank) else Event.RESUME, now_s)
             if rank.outage is Outage.PAUSED:

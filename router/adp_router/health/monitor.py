@@ -75,12 +75,15 @@ class Monitor:
         """A sidecar has refused a request, so its table may have changed."""
         self._table_is_doubted.set()
 
+    async def read_table(self) -> None:
+        with suppress(CallError):
+            await self._call_health()
+
     async def watch_table(self) -> None:
         while True:
             await self._table_is_doubted.wait()
             self._table_is_doubted.clear()
-            with suppress(CallError):
-                await self._call_health()
+            await self.read_table()
             await asyncio.sleep(_TABLE_INTERVAL_S)
 
     async def watch_lockstep(self) -> None:
@@ -276,8 +279,7 @@ class Monitor:
         # A sidecar shows its table, and its models if it has tenants, only to a peer.
         if self.endpoint.peer_token != token:
             await self.list_adapters()
-            with suppress(CallError):
-                await self._call_health()
+            await self.read_table()
 
     async def _discover(self) -> None:
         try:

@@ -30,7 +30,7 @@ class AdapterSearch:
     async def _search(self, done: asyncio.Event) -> None:
         async with self._turn:
             self._next = None
-            monitors = [monitor for pool in self._pools() for monitor in pool.monitors if monitor.endpoint.healthy]
+            monitors = [monitor for pool in self._pools() for monitor in pool.answering]
             try:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(asyncio.gather(*(one.list_adapters() for one in monitors)), _WAIT_S)

@@ -18,7 +18,7 @@ async def list_models(
 ) -> list[dict[str, Any]]:
     """The client's key goes to the endpoints, so that they decide who may see their list."""
     headers = {"authorization": authorization} if authorization and authorization.isascii() else {}
-    asked = [(pool, monitor) for pool in pools for monitor in pool.monitors if monitor.endpoint.healthy]
+    asked = [(pool, monitor) for pool in pools for monitor in pool.answering]
     listings = await asyncio.gather(*(_list(monitor, headers) for _, monitor in asked))
     if listings and all(listing is None for listing in listings):
         raise RefusedError(401, "invalid_api_key", "The engines do not accept the request's key.")

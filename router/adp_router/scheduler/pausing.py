@@ -8,6 +8,10 @@ from adp_router.dispatch.waiting import Waiting
 from adp_router.fleet.fleet import Fleet
 from adp_router.messages.errors import RefusedError
 from adp_router.messages.placement import PlacementRequest
+from adp_router.peer import legacy
+
+_FOR_A_FRONT_S = 1.0
+"""Then it takes another rank, or waits itself. Refused at once, it could use up its tries before it knew why."""
 
 
 class PauseQueue:
@@ -31,10 +35,13 @@ class PauseQueue:
         if len(self._futures) > max_waiting:
             error = RefusedError(429, "queue_full", "The model is paused, and the router's queue is full.")
             self._end(self._waiting.least_entitled(), error)
+        has_other_places = request.choice is not None and not legacy.leaves_choices(request.choice)
         try:
-            async with asyncio.timeout(max_wait_s):
+            async with asyncio.timeout(_FOR_A_FRONT_S if has_other_places else max_wait_s):
                 await future
         except TimeoutError:
+            if has_other_places:
+                raise RefusedError(503, "no_healthy_rank", "The chosen rank is paused.") from None
             raise RefusedError(503, "queue_timeout", "The model is still paused. Try again soon.") from None
         finally:
             self._end(job, None)

@@ -34,7 +34,7 @@ from adp_router.health.outliers import Failure, OutlierDetector
 from adp_router.health.silence import SilenceDetector
 from adp_router.health.transfers import TransferRuns
 from adp_router.messages.catalog import Listing
-from adp_router.messages.placement import Address
+from adp_router.messages.placement import Address, PlacementRequest
 from adp_router.messages.results import Result
 from adp_router.messages.table import RankTable
 from adp_router.observe.audit import Audit
@@ -105,6 +105,13 @@ class Pool:
     def monitors(self) -> list[Monitor]:
         return list(self._monitor_of.values())
 
+    @property
+    def answering(self) -> list[Monitor]:
+        """Those that can be asked for their models or for tokens. A paused engine still has its HTTP server."""
+        resting = (Outage.ASLEEP, Outage.FROZEN) if self.fleet.is_paused else (Outage.ASLEEP,)
+        healthy = [monitor for monitor in self.monitors if monitor.endpoint.healthy]
+        return healthy or [monitor for monitor in self.monitors if monitor.endpoint.outage in resting]
+
     def configure(self, config: PoolConfig, settings: Config, contexts: Mapping[EndpointTls, SSLContext]) -> None:
         self._settings, self._contexts = settings, contexts
         has_new_terms = terms_of(config) != terms_of(self.fleet.config)
@@ -164,9 +171,9 @@ class Pool:
             self._addresses[endpoint] = address
         return address
 
-    def present_drains(self, drains: Drains) -> Drains:
+    def present_drains(self) -> Drains:
         """Less those of endpoints that have gone, once it is known which have."""
-        if self._is_looking:
+        if not (drains := self.fleet.drains) or self._is_looking:
             return drains
         return {one.name: drain for one in self.fleet.endpoints if (drain := drains.get(one.name)) and drain.is_of(one)}
 
@@ -174,6 +181,13 @@ class Pool:
         """Ask the endpoints now. A server that lacked an adapter may have it by now."""
         await asyncio.gather(*(monitor.list_adapters() for monitor in self.monitors))
         self.outliers.missing.clear()
+
+    async def is_paused_for(self, request: PlacementRequest, failures: Sequence[Failure]) -> bool:
+        """For one that has found no rank. The sidecars that have refused it may have been paused a moment ago."""
+        refusing = {failure.rank.endpoint for failure in failures if failure.result is Result.REFUSED}
+        if refusing and not self.fleet.is_resting:
+            await asyncio.gather(*(one.read_table() for one in self.monitors if one.endpoint in refusing))
+        return self.paused.takes(request)
 
     def note_failure(self, job: Job, lease: Lease, result: Result) -> Failure:
         """A front judges the ranks that it chooses, so its sidecar does not."""
@@ -191,10 +205,9 @@ class Pool:
         self.silence.tick(job for job in self.dispatcher.leased if job.front is None and not job.is_forwarded)
 
     async def tokenize(self, api: Api, body: dict[str, Any]) -> Sequence[int]:
-        healthy = [monitor for monitor in self.monitors if monitor.endpoint.healthy]
-        if not healthy:
+        if not (answering := self.answering):
             raise CallError("no endpoint is healthy")
-        return await healthy[next(self._turns) % len(healthy)].engine.tokenize(api, body)
+        return await answering[next(self._turns) % len(answering)].engine.tokenize(api, body)
 
     def _set_experiments(self, config: PoolConfig, *, has_new_terms: bool) -> None:
         if not config.arms:

@@ -88,7 +88,12 @@ class Scheduler(Pools):
                 await pool.queue.lease(job)
                 return placement_of(attempts, job, self.telemetry, self._clock())
             except RefusedError as error:
-                if error.code == "no_healthy_rank" and tries_left and pool is not None and pool.paused.takes(request):
+                if (
+                    error.code == "no_healthy_rank"
+                    and tries_left
+                    and pool
+                    and await pool.is_paused_for(request, failures)
+                ):
                     await pool.paused.wait(request, self.config.limits.queue, self.config.timeouts.queue)
                     failures = () if attempts is None else attempts.forgive_pause()
                     continue

@@ -85,7 +85,7 @@ def add(
     body = settings.object_of("--keys", keys) | {key: value for key, value in flags.items() if value is not None}
     router = Admin(admin, token_env)
     answer = router.ask(_route(name), "state", data=json.dumps(body).encode(), method="PUT")
-    _finish(router, answer, wait_s, lambda one: one["state"] != "down")
+    _finish(router, answer, wait_s, _can_serve)
 
 
 @endpoint.command()
@@ -141,6 +141,11 @@ def _finish(router: Admin, answer: _Answer, wait_s: float | None, is_done: Calla
         time.sleep(_POLL_S)
         answer = router.ask(_route(answer["name"]), "state", _query(answer["pool"]))
     print(_sentence(answer))
+
+
+def _can_serve(one: _Answer) -> bool:
+    """Now, or as soon as it is resumed."""
+    return one["state"] in ("up", "paused") or (one["state"] == "drained" and one["passes_checks"])
 
 
 def _route(name: str) -> str:
