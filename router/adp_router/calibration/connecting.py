@@ -68,7 +68,7 @@ async def _replicas(pool: PoolConfig) -> list[list[EndpointConfig]]:
         for endpoint in endpoints:
             replicas.setdefault(endpoint.replica or endpoint.name, []).append(endpoint)
     if not replicas:
-        raise CalibrationError("the configuration gives the pool no endpoint, and discovery finds none; run adp-router doctor")
+        raise CalibrationError("the pool has no endpoint, written or discovered; run adp-router doctor")
     return list(replicas.values())
 
 
