@@ -52,7 +52,7 @@ class Traffic(Bench):
             self.wait(1 - stay_s)
 
     def suspend(self, *, is_so):
-        self.fleet.set_drained(self.fleet.ranks[0], is_drained=is_so)
+        self.fleet.set_service({}, is_paused=is_so)
 
     def demand(self):
         return self.dispatcher.demanded_ranks(self.now_s - 0.01)["both"]

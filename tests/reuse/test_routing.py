@@ -128,6 +128,11 @@ async def test_a_snapshot_is_kept_of_neither_a_hybrid_rank_nor_one_that_has_gone
 async def test_an_emptied_cache_loses_its_states_but_not_what_it_offloaded():
     cleared = {"type": "AllBlocksCleared"}
     async with mirrored() as (router, a, b):
+
+        async def have_caught_up():  # a flush that is only replayed takes the other tiers with it
+            return all(rank["connected"] for rank in (await router.ranks()).values())
+
+        await until(have_caught_up)
         await a.publish(attention(PROMPT[:64]), states(64), cleared, attention(PROMPT[:64]), states(32))
         await b.publish(attention(PROMPT[:64]), offloaded(PROMPT[:64], "CPU"), cleared)
         await shows(router, "matched_tokens", [32, 0])

@@ -9,6 +9,7 @@ from tests.support.stubs import Stub
 
 async def test_unique_prompts_with_unique_salts_leave_nothing_beyond_the_budgets(emulated_tokenizer, monkeypatch):
     monkeypatch.setattr("adp_router.observe.decisions.MAX_DECISIONS", 16)
+    monkeypatch.setattr("adp_router.observe.expired.MAX_EXPIRED", 16)
     settings = {
         "pool": {"tokenizer": emulated_tokenizer},
         "limits": {"mirror_memory": "64KiB", "token_cache": "64KiB"},

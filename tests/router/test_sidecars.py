@@ -142,10 +142,11 @@ async def test_the_token_is_offered_to_routers_alone_and_never_once_tokens_are_s
                 (open_one, as_router),
                 (open_one, {}),
                 (open_one, as_router | {"origin": "null"}),
+                (open_one, as_router | {"origin": "http://localhost:3000"}),
                 (guarded, as_router),
             )
             answers = [(await router.admin("/v1/probe", query, headers)).json for router, headers in calls]
-    assert [list(answer) for answer in answers] == [["ranks", "peer_token"], ["ranks"], ["ranks"], ["ranks"]]
+    assert [list(answer) for answer in answers] == [["ranks", "peer_token"], ["ranks"], ["error"], ["ranks"], ["ranks"]]
 
 
 @pytest.mark.parametrize("token", [None, "peer"])
