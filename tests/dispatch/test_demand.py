@@ -7,6 +7,7 @@ import pytest
 
 from adp_router.dispatch.demand import WINDOW_S
 from adp_router.dispatch.slots import Slots
+from adp_router.fleet import drains
 from adp_router.messages.results import Usage
 from adp_router.sim.emulator import Emulator
 from scripts.figures.demand import RANKS, SETUPS, TARGET, measure, replicas_for
@@ -51,9 +52,6 @@ class Traffic(Bench):
             self.finish(job, Usage(output_tokens=1))
             self.wait(1 - stay_s)
 
-    def suspend(self, *, is_so):
-        self.fleet.set_service({}, is_paused=is_so)
-
     def demand(self):
         return self.dispatcher.demanded_ranks(self.now_s - 0.01)["both"]
 
@@ -88,17 +86,19 @@ def test_memory_counts_for_this_routers_share_of_it():
     assert (alone.demand(), beside_others.demand()) == pytest.approx((0.5, 0.5 / 4))
 
 
-def test_those_that_wait_count_but_not_in_a_pause_nor_those_that_sat_it_out():
+@pytest.mark.parametrize("by", ["pause", "drain"])
+def test_those_that_wait_count_but_not_in_a_pause_nor_those_that_sat_it_out(by):
     traffic = Traffic(policy={"preset": "least-load", "max_active": 1})
     traffic.serve(WINDOW_S)
     running_through, *waiting = (traffic.send(16) for _ in range(31))
     assert traffic.demand() == pytest.approx(0.5 * (1 + 30 / WINDOW_S))
-    traffic.suspend(is_so=True)
+    drained = drains.changed({}, traffic.fleet.endpoints[0], None, is_drained=by == "drain")
+    traffic.fleet.set_service(drained, is_paused=by == "pause")
     assert traffic.demand() == pytest.approx(0.5)
     for job in waiting:
         traffic.dispatcher.release(job, None, traffic.now_s)
     traffic.wait(600)
-    traffic.suspend(is_so=False)
+    traffic.fleet.set_service({}, is_paused=False)
     traffic.finish(running_through)
     traffic.serve(WINDOW_S)
     assert traffic.demand() == pytest.approx(0.5)

@@ -17,6 +17,7 @@ from adp_router.reuse.chunks import ChunkDirectory
 from adp_router.sim.emulator import Emulator
 from adp_router.sim.model import ReuseSpec
 from tests.support.arrays import b64
+from tests.support.mirrors import until_ranks
 from tests.support.publishers import Publisher, hashes, removed, stored
 from tests.support.routers import configuration, ids, load, running, through
 from tests.support.stubs import Stub, usage
@@ -128,11 +129,7 @@ async def test_a_snapshot_is_kept_of_neither_a_hybrid_rank_nor_one_that_has_gone
 async def test_an_emptied_cache_loses_its_states_but_not_what_it_offloaded():
     cleared = {"type": "AllBlocksCleared"}
     async with mirrored() as (router, a, b):
-
-        async def have_caught_up():  # a flush that is only replayed takes the other tiers with it
-            return all(rank["connected"] for rank in (await router.ranks()).values())
-
-        await until(have_caught_up)
+        await until_ranks(router, "connected", [True, True])  # a replayed flush takes the other tiers with it
         await a.publish(attention(PROMPT[:64]), states(64), cleared, attention(PROMPT[:64]), states(32))
         await b.publish(attention(PROMPT[:64]), offloaded(PROMPT[:64], "CPU"), cleared)
         await shows(router, "matched_tokens", [32, 0])
