@@ -89,6 +89,19 @@ async def test_requests_wait_from_the_pause_to_the_resume(topology, pause, resum
         assert (len(first.seen), len(second.seen)) == (3, 3)
 
 
+async def test_a_request_that_a_path_leaves_in_the_paused_engine_is_served_after_the_resume():
+    async with pausable() as one, running(one.url) as router:
+        one.gate.clear()
+        first = asyncio.create_task(router.complete("x"))
+        await until(lambda: one.active)
+        assert (await router.broadcast("/pause?mode=keep")).json["paused"]
+        tasks = await waiting(router, 1)
+        assert await router.active() == [1]
+        await router.broadcast("/resume")
+        one.gate.set()
+        assert (await statuses([first, *tasks]), len(one.seen), one.cancelled) == ([200, 200], 2, 0)
+
+
 async def test_the_action_lets_running_requests_end_before_it_pauses_the_engines():
     async with pausable() as one, running(one.url) as router:
         one.gate.clear()

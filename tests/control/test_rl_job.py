@@ -1,7 +1,7 @@
 """A reinforcement-learning job, played under load against a router process and emulated replicas."""
 
 import asyncio
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from itertools import count
 from typing import NamedTuple
 
@@ -34,6 +34,8 @@ class Rollouts:
 
     def __init__(self, client):
         self.step, self.sent, self._client = "filled", [], client
+        self._may_send, self._unanswered = asyncio.Event(), 0
+        self._may_send.set()
 
     @asynccontextmanager
     async def running(self):
@@ -50,14 +52,25 @@ class Rollouts:
         self.step = step
         await until(lambda: len({sent.actor for sent in self.sent if sent.began_in == step}) == ACTORS)
 
+    @asynccontextmanager
+    async def none_in_transit(self, replicas):
+        """Every request that is out runs on a replica, and no other is sent."""
+        self._may_send.clear()
+        await until(lambda: self._unanswered == sum(len(rank.active) for one in replicas for rank in one._engine.ranks))
+        yield
+        self._may_send.set()
+
     async def _act(self, actor):
         for turn in count():
+            await self._may_send.wait()
             if (step := self.step) == "done":
                 return
+            self._unanswered += 1
             try:
                 reply = await self._client.complete(ids(300, actor + 1), max_tokens=8, stream=bool(turn % 2))
             except aiohttp.ClientError:
                 reply = None
+            self._unanswered -= 1
             self.sent.append(Sent(actor, step, self.step, reply))
             if reply is None or reply.status != 200:
                 await asyncio.sleep(0.05)
@@ -108,7 +121,9 @@ async def test_no_request_is_lost_but_to_the_restart_and_no_old_hit_is_predicted
             async def all_wait():
                 return await router.metric("adp_waiting_requests") == ACTORS
 
-            assert (await router.broadcast(pause, pool=BASE)).status == 200
+            # A path pauses the engines at once, so a request in transit would wait there and not in the router.
+            async with nullcontext() if pause == "pause" else rollouts.none_in_transit(replicas):
+                assert (await router.broadcast(pause, pool=BASE)).status == 200
             await until(all_wait)
             assert (await router.broadcast(flush, pool=BASE)).status == 200
             assert max(await old_matches(router)) == 0
