@@ -35,6 +35,11 @@ use_environment() {
         (cd "$root" && "$venv/bin/python" -m pip install --quiet --disable-pip-version-check \
             --constraint scripts/constraints.txt --editable ".${1:+[$1]}" >&2) ||
             fail "The installation failed; pip's reason is above."
+        if "$venv/bin/python" -c 'import envoy, opentelemetry.sdk' 2>/dev/null; then # see docs/gateway.md, "Install"
+            "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --force-reinstall --no-deps \
+                --constraint "$root/scripts/constraints.txt" opentelemetry-proto >&2 ||
+                fail "The installation failed; pip's reason is above."
+        fi
         echo "$wanted" | tee "$venv/.installed" >"$stamp"
     fi
     export PATH="$venv/bin:$PATH"

@@ -33,6 +33,11 @@ def keys_that_need_a_restart(running: Config, wanted: Config) -> Iterator[Locati
         yield ("tls",)
     if _kind(running.admin.tls) != _kind(wanted.admin.tls):
         yield "admin", "tls"
+    was, now = running.extproc, wanted.extproc
+    if (was and (was.listen, _kind(was.tls))) != (now and (now.listen, _kind(now.tls))):
+        yield ("extproc",)
+    elif was is not None and wanted.limits.body != running.limits.body:  # it is also the limit of a gRPC message
+        yield "limits", "body"
 
 
 def _kind(tls: ListenerTls | None) -> bool | None:

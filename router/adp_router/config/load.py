@@ -18,11 +18,13 @@ from adp_router.config.tls import EndpointTls, ListenerTls, TlsError, files_of
 _PATH_KEYS = (
     "tls.*",
     "admin.tls.*",
+    "extproc.tls.*",
     *(f"pools.*.endpoints.*.{key}" for key in ("tls.ca", "tls.cert", "tls.key", "discover.kubeconfig")),
     "snapshots.folder",
     "state.folder",
     "record.file",
 )
+_OF_EXTPROC = ("grpc", "grpc_health", "envoy")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?(@[\w./-]+)?")
 
 
@@ -51,6 +53,8 @@ def load_config(document: Document) -> Config:
     else:
         problems += _check_certificates(config, document)
         problems += _check_discovery(config, document)
+        if config.extproc is not None and not all(map(find_spec, _OF_EXTPROC)):
+            problems.append(document.problem(("extproc",), "this needs gRPC; run pip install 'adp-router[extproc]'"))
     if problems:
         raise ConfigError(*sorted(problems, key=lambda problem: (problem.file, problem.line or 0)))
     return config
@@ -78,6 +82,7 @@ def _path(name: str, document: Document) -> Path:
 
 def _check_certificates(config: Config, document: Document) -> Iterator[Problem]:
     sections: dict[ListenerTls | EndpointTls | None, Location] = {
+        config.extproc.tls if config.extproc else None: ("extproc", "tls"),
         config.admin.tls: ("admin", "tls"),
         config.tls: ("tls",),
     }

@@ -1,6 +1,7 @@
 """Every key of the configuration. docs/configuration.md gives their meaning, and a test keeps it complete."""
 
 from collections.abc import Iterator
+from itertools import combinations
 from typing import Any, Literal, Self
 from urllib.parse import urlsplit
 
@@ -14,6 +15,7 @@ from adp_router.config.reuse import ChunksConfig, LayersConfig, LmcacheConfig, S
 from adp_router.config.salts import SALTED_SINCE, UNSALTED_ENGINES
 from adp_router.config.sections import (
     AdminConfig,
+    ExtprocConfig,
     HealthConfig,
     LimitsConfig,
     LogConfig,
@@ -289,6 +291,7 @@ class Config(Settings):
     listen: Listen = HostPort("127.0.0.1", 8080)
     tls: ListenerTls | None = None
     admin: AdminConfig = AdminConfig()
+    extproc: ExtprocConfig | None = None
     lmcache: LmcacheConfig | None = None
     chunks: ChunksConfig = ChunksConfig()
     tenants: TenantsConfig | None = None
@@ -304,7 +307,7 @@ class Config(Settings):
     record: RecordConfig | None = None
     log: LogConfig = LogConfig()
 
-    @field_validator("tenants", "tls", "state", mode="before")
+    @field_validator("tenants", "tls", "state", "extproc", mode="before")
     @classmethod
     def _take_empty_as_meant(cls, section: Any) -> Any:
         """A guard whose keys are all commented out must not quietly be off."""
@@ -333,15 +336,34 @@ class Config(Settings):
         return self
 
     @model_validator(mode="after")
+    def _check_listeners(self) -> Self:
+        listeners: list[tuple[Location, HostPort]] = [
+            (("admin", "listen"), self.admin.listen),
+            (("listen",), self.listen),
+        ]
+        for key, section in (("lmcache", self.lmcache), ("extproc", self.extproc)):
+            listeners += [] if section is None else [((key, "listen"), section.listen)]
+        for (other, earlier), (location, address) in combinations(listeners, 2):
+            hosts = {earlier.host, address.host}
+            if 0 < address.port == earlier.port and (len(hosts) == 1 or hosts & {"0.0.0.0", "::"}):
+                whose = "the admin listener" if other[0] == "admin" else "another listener"
+                raise invalid((location, f"{whose} has the same address; give each its own port"))
+        return self
+
+    @model_validator(mode="after")
+    def _check_picker(self) -> Self:
+        for at, pool in enumerate(self.pools if self.extproc else ()):
+            if pool.declares_split:
+                problem = "a gateway sends each request once, so extproc cannot run a prefill leg and a decode leg"
+                fix = "move the roles and transfer into a sidecar, and list that here with engine: adp-router"
+                raise invalid((("pools", at), f"{problem}; {fix}"))
+        return self
+
+    @model_validator(mode="after")
     def _check_pools(self) -> Self:
         if self.limits.body > self.limits.buffered_bodies:
             problem = "this must hold one body of the largest size"
             raise invalid((("limits", "buffered_bodies"), f"{problem}; raise it, or lower limits.body"))
-        hosts = {self.listen.host, self.admin.listen.host}
-        if 0 < self.listen.port == self.admin.listen.port and (len(hosts) == 1 or hosts & {"0.0.0.0", "::"}):
-            raise invalid((("listen",), "the admin listener has the same address; give each its own port"))
-        if self.lmcache and self.lmcache.listen.port and self.lmcache.listen in (self.listen, self.admin.listen):
-            raise invalid((("lmcache", "listen"), "another listener has the same address; give each its own port"))
         names: list[tuple[Location, str | None]] = []
         for at, pool in enumerate(self.pools):
             names.append((("pools", at, "model"), pool.model))

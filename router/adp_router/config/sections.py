@@ -1,6 +1,6 @@
 """The sections of the configuration that concern the whole router."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -33,6 +33,18 @@ class AdminConfig(Settings):
             fix = 'add admin.tokens, like {admin: ["${ADMIN_TOKEN}"]}, or listen on 127.0.0.1'
             raise invalid((("listen",), f"off loopback the admin listener needs tokens; {fix}"))
         return self
+
+
+class ExtprocConfig(Settings):
+    listen: Listen = HostPort("127.0.0.1", 9002)
+    tls: ListenerTls | None = None
+    max_streams: int = Field(16384, ge=1, le=2**24)
+    max_lease: Timeout = 600.0
+
+    @field_validator("tls", mode="before")
+    @classmethod
+    def _take_empty_as_meant(cls, section: Any) -> Any:
+        return {} if section is None else section
 
 
 class TimeoutsConfig(Settings):

@@ -32,12 +32,13 @@ def _parse_network(value: object) -> IPv4Network | IPv6Network:
 
 
 _Secrets = Annotated[tuple[Secret, ...], BeforeValidator(_as_list)]
+_Priority = Annotated[int, Field(ge=-100, le=100)]
 _Rate = Annotated[float, BeforeValidator(_parse_rate), Field(gt=0)]
 _Network = Annotated[IPv4Network | IPv6Network, PlainValidator(_parse_network, json_schema_input_type=str)]
 
 
 class Allowance(Settings):
-    priority: int = Field(0, ge=-100, le=100)
+    priority: _Priority = 0
     share: float = Field(1.0, gt=0, le=1e6)
     max_concurrent: int | None = Field(None, ge=1)
     max_rate: _Rate | None = None
@@ -54,6 +55,7 @@ class GatewayConfig(Settings):
     header: Annotated[Name, AfterValidator(str.lower)] = "x-tenant"
     tokens: _Secrets = Field((), repr=False)
     networks: tuple[_Network, ...] = ()
+    objectives: dict[Name, _Priority] = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _require_proof(self) -> Self:

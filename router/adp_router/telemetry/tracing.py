@@ -13,6 +13,9 @@ _log = logging.getLogger(__name__)
 
 _EXPORTER_OF_PROTOCOL = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
 _FLUSH_S = 2.0
+_REINSTALL = (
+    "xds-protos has overwritten OpenTelemetry's files; pip install --force-reinstall --no-deps opentelemetry-proto"
+)
 
 
 def open_provider() -> "TracerProvider | None":
@@ -20,8 +23,9 @@ def open_provider() -> "TracerProvider | None":
     try:
         names = _exporter_names()
         return _provider(names) if names else None
-    except ImportError:
-        _log.error("The OTEL_* variables ask for spans, but none are sent: pip install 'adp-router[otel]'.")
+    except ImportError as error:
+        fix = _REINSTALL if (error.name or "").startswith("opentelemetry.proto.") else "pip install 'adp-router[otel]'"
+        _log.error("The OTEL_* variables ask for spans, but none are sent: %s.", fix)
     except Exception as error:  # noqa: BLE001 - an exporter is another's code
         _log.error("The OTEL_* variables ask for spans, but none are sent: %s", error)
     return None
