@@ -28,6 +28,10 @@ def test_labels_as_a_mapping_and_a_kubeconfig_beside_the_file(load, tmp_path):
         ("discover: {selector: {}}", "discover.selector", "app=vllm"),
         ("discover: {selector: 'app: vllm'}", "discover.selector", "app=vllm"),
         ("discover: {selector: a, namespace: ../b}", "discover.namespace", "a-z"),
+        ("discover: {inference_pool: llm/a}", "discover.inference_pool", "a-z"),
+        ("discover: {inference_pool: a, selector: b}", "discover.selector", "the InferencePool selects"),
+        ("discover: {inference_pool: a, source: dns}", "discover.inference_pool", "source: pods"),
+        ("discover: {inference_pool: a, leader_only: true}", "discover.leader_only", "select the leaders alone"),
         ("discover: {selector: a, interval: 1s}", "discover.interval", "source: dns"),
         ("discover: {source: dns, selector: a}", "discover.selector", "source: pods"),
         ("discover: {selector: a, kubeconfig: absent}", "discover.kubeconfig", "no file absent"),
@@ -46,4 +50,5 @@ def test_a_wrong_template_names_its_key_and_fix(refusal, keys, key, advice):
 def test_only_pods_need_the_kubernetes_client(load, refusal, monkeypatch):
     monkeypatch.setitem(sys.modules, "kubernetes_asyncio", None)
     assert "pip install 'adp-router[kubernetes]'" in refusal(entry("discover: {selector: a}"))
+    assert "pip install 'adp-router[kubernetes]'" in refusal(entry("discover: {inference_pool: a}"))
     assert load(entry("discover: {source: dns}")).pools[0].endpoints[0].discover.interval == 5

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from adp_router.discovery import cluster, pods, searches
+from adp_router.discovery import cluster, searches, watch
 from tests.support.apiserver import ApiServer
 from tests.support.discovering import engines_on_one_port, leave_any_cluster
 
@@ -14,7 +14,7 @@ def _quick_and_outside_any_cluster(monkeypatch, tmp_path):
     monkeypatch.setattr(cluster, "SERVICE_ACCOUNT", tmp_path)
     monkeypatch.setattr(searches, "_FIRST_RETRY_S", 0.01)
     monkeypatch.setattr(searches, "_LONGEST_RETRY_S", 0.05)
-    monkeypatch.setattr(pods, "_MIN_WATCH_S", 0.01)
+    monkeypatch.setattr(watch, "_MIN_WATCH_S", 0.01)
 
 
 @pytest.fixture

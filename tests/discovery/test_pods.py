@@ -8,7 +8,7 @@ import pytest
 import trustme
 from aiohttp import web
 
-from adp_router.discovery import pods
+from adp_router.discovery import watch
 from tests.support.apiserver import ApiServer, pod
 from tests.support.discovering import A, B, C, settles_on, template
 from tests.support.routers import configuration, ids, load, running, through
@@ -77,8 +77,8 @@ async def test_a_watch_resumes_from_its_bookmark_with_the_newest_token(api, engi
 
 
 async def test_a_silent_watch_is_given_up(api, engines, monkeypatch):
-    monkeypatch.setattr(pods, "_WATCH_S", 0)
-    monkeypatch.setattr(pods, "_WATCH_GRACE_S", 0.1)
+    monkeypatch.setattr(watch, "_WATCH_S", 0)
+    monkeypatch.setattr(watch, "_WATCH_GRACE_S", 0.1)
     api.put(pod("a", A), pod("b", B))
     async with running(template(engines, api.discover())) as client:
         del api.pods["b"]

@@ -1,4 +1,4 @@
-"""A mock of the Kubernetes API's list and watch of pods. tests/kubernetes runs the real one."""
+"""A mock of the Kubernetes API's list and watch of pods and InferencePools. tests/kubernetes runs the real one."""
 
 import asyncio
 import json
@@ -35,6 +35,16 @@ def group_pod(group, index, address, size=2, **options):
     return pod(f"group-{group}" + f"-{index}" * bool(index), address, labels=labels, annotations=annotations, **options)
 
 
+def inference_pool(*ports, labels=None, name="llm", **spec):
+    selector = {"matchLabels": labels or {"app": "engine"}}
+    return {
+        "apiVersion": "inference.networking.k8s.io/v1",
+        "kind": "InferencePool",
+        "metadata": {"name": name},
+        "spec": {"selector": selector, "targetPorts": [{"number": port} for port in ports], **spec},
+    }
+
+
 def write_kubeconfig(path, cluster, user, namespace):
     context = {"cluster": "test", "user": "test", "namespace": namespace}
     sections = {"cluster": cluster, "user": user, "context": context}
@@ -67,7 +77,13 @@ class ApiServer(Stub):
         token_file.write_text(f"{self.token}\n")
         user = {"tokenFile": str(token_file)}
         kubeconfig = write_kubeconfig(self._folder / "kubeconfig", {"server": self.url}, user, "llm")
-        return {"selector": "app=engine", "kubeconfig": kubeconfig, **keys}
+        return ({} if "inference_pool" in keys else {"selector": "app=engine"}) | {"kubeconfig": kubeconfig, **keys}
+
+    def serve_inference_pools(self):
+        """Gives a server that keeps them as this one keeps pods, and answers at this one's address."""
+        pools = ApiServer(self._folder)
+        self.routes["/apis/inference.networking.k8s.io/v1/namespaces/llm/inferencepools"] = pools._answer
+        return pools
 
     def put(self, *pods):
         for one in pods:

@@ -8,13 +8,16 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from adp_policies.settings import Settings, invalid
 from adp_router.config.values import Text, Timeout
 
-_KEY = r"(?:[a-z0-9][a-z0-9.-]*/)?[A-Za-z0-9][\w.-]*"
-_VALUE = r"(?:[A-Za-z0-9][\w.-]* *)?"
+LABEL_KEY = r"(?:[a-z0-9][a-z0-9.-]*/)?[A-Za-z0-9][\w.-]*"
+LABEL_VALUE = r"[A-Za-z0-9][\w.-]*"
+_VALUE = rf"(?:{LABEL_VALUE} *)?"
 _REQUIREMENT = (
-    rf" *(?:! *{_KEY} *|{_KEY} *(?:(?:==?|!=) *{_VALUE})?|{_KEY} +(?:in|notin) *\( *{_VALUE}(?:, *{_VALUE})*\) *)"
+    rf" *(?:! *{LABEL_KEY} *|{LABEL_KEY} *(?:(?:==?|!=) *{_VALUE})?"
+    rf"|{LABEL_KEY} +(?:in|notin) *\( *{_VALUE}(?:, *{_VALUE})*\) *)"
 )
 _SOURCE_OF_KEY = {
     "selector": "pods",
+    "inference_pool": "pods",
     "namespace": "pods",
     "kubeconfig": "pods",
     "replica_label": "pods",
@@ -45,13 +48,18 @@ _Selector = Annotated[
     BeforeValidator(_join_labels, json_schema_input_type=str | dict[str, str]),
     _matching(f"{_REQUIREMENT}(?:,{_REQUIREMENT})*", "expected a label selector; write it like app=vllm,tier!=canary"),
 ]
-_Label = Annotated[str, _matching(_KEY, "expected a label's key; write it like example.com/replica")]
+_Label = Annotated[str, _matching(LABEL_KEY, "expected a label's key; write it like example.com/replica")]
 _Namespace = Annotated[str, _matching("[a-z0-9][a-z0-9-]*", "expected a namespace; use a-z, digits and - only")]
+_PoolName = Annotated[
+    str,
+    _matching("[a-z0-9][a-z0-9.-]{0,252}", "expected an object's name; use a-z, digits, - and . only"),
+]
 
 
 class DiscoverConfig(Settings):
     source: Literal["pods", "dns"] = "pods"
     selector: _Selector | None = None
+    inference_pool: _PoolName | None = None
     namespace: _Namespace | None = None
     kubeconfig: Text | None = None
     replica_label: _Label | None = None
@@ -63,11 +71,17 @@ class DiscoverConfig(Settings):
 
     @model_validator(mode="after")
     def _check_source(self) -> Self:
-        if self.source == "pods" and self.selector is None:
-            raise invalid(((), "it does not say what to find; write {selector: app=vllm} for pods, or {source: dns}"))
+        if self.source == "pods" and self.selector is None and self.inference_pool is None:
+            fix = "write {selector: app=vllm} or {inference_pool: vllm} for pods, or {source: dns}"
+            raise invalid(((), f"it does not say what to find; {fix}"))
         for key, source in _SOURCE_OF_KEY.items():
             if key in self.model_fields_set and source != self.source:
                 raise invalid(((key,), f"this key is for another source; remove it, or set source: {source}"))
+        if self.inference_pool and self.selector:
+            raise invalid((("selector",), "the InferencePool selects the pods; remove this key, or inference_pool"))
+        if self.inference_pool and self.leader_only:
+            fix = "remove this key, and let the pool select the leaders alone"
+            raise invalid((("leader_only",), f"every pod of an InferencePool serves the API; {fix}"))
         if self.leader_only and not (self.replica_label and self.index_label):
             raise invalid((("leader_only",), "a replica's pods are unknown; add replica_label and index_label"))
         return self

@@ -104,7 +104,8 @@ class EndpointConfig(Settings):
 
     @property
     def has_probe_url(self) -> bool:
-        return self.engine != "adp-router" or self.cache.url is not None or urlsplit(self.url).port is not None
+        has_port = urlsplit(self.url).port is not None or bool(self.discover and self.discover.inference_pool)
+        return self.engine != "adp-router" or self.cache.url is not None or has_port
 
     @property
     def probe_token(self) -> str | None:

@@ -1,10 +1,10 @@
 """Calls to the Kubernetes API. The client library is slow to import and optional, so it is imported on first use."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import aiohttp
 from aiohttp.http_exceptions import HttpProcessingError
@@ -18,43 +18,63 @@ if TYPE_CHECKING:
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _CONNECT_TIMEOUT_S = 10.0
 _LOGIN_TIMEOUT_S = 30.0
-_ADVICE = {
-    400: "check discover.selector",
-    401: "check the service account's token, or the kubeconfig's user",
-    403: "give the router's account a Role that may list and watch pods there",
-}
+
+
+class Subject(NamedTuple):
+    """The objects that a call asks for."""
+
+    plural: str
+    selectors: Mapping[str, str]
+    chosen_by: str
+    """What an operator changes to select others."""
+    custom_api: tuple[str, str] | None = None
+    """The group and version of a custom resource. None for pods."""
 
 
 class ExpiredError(DiscoveryError):
     """The API server no longer has the history that was asked for."""
 
 
-def failure(status: int, namespace: str = "") -> DiscoveryError:
-    problem = f"the API server answers {status}" + (f" for the pods of namespace {namespace}" if namespace else "")
+def failure(status: int, subject: Subject, namespace: str = "") -> DiscoveryError:
+    advice = {
+        400: f"check {subject.chosen_by}",
+        401: "check the service account's token, or the kubeconfig's user",
+        403: f"give the router's account a Role that may list and watch {subject.plural} there",
+    }
+    if subject.custom_api:
+        advice[404] = f"install the CustomResourceDefinition of {subject.plural} in {'/'.join(subject.custom_api)}"
+    where = f" for the {subject.plural} of namespace {namespace}" if namespace else ""
     kind = ExpiredError if status == 410 else DiscoveryError
-    return kind(f"{problem}; {_ADVICE.get(status, 'check its health')}")
+    return kind(f"the API server answers {status}{where}; {advice.get(status, 'check its health')}")
 
 
 @asynccontextmanager
-async def ask_for_pods(config: DiscoverConfig, timeout_s: float, **query: Any) -> AsyncIterator[aiohttp.StreamReader]:
+async def ask(
+    config: DiscoverConfig, subject: Subject, timeout_s: float, **query: Any
+) -> AsyncIterator[aiohttp.StreamReader]:
     """Gives the body of a list or a watch. Credentials are read for each call, since they rotate."""
     access, own_namespace = await asyncio.to_thread(_log_in, config.kubeconfig)
-    from kubernetes_asyncio.client import ApiClient, CoreV1Api
+    from kubernetes_asyncio.client import ApiClient, CoreV1Api, CustomObjectsApi
 
     namespace = config.namespace or own_namespace
     try:
         async with ApiClient(access) as client:
+            call: Any = CoreV1Api(client).list_namespaced_pod
+            path = [namespace]
+            if subject.custom_api:
+                call = CustomObjectsApi(client).list_namespaced_custom_object
+                path = [*subject.custom_api, namespace, subject.plural]
             # The library's own models take milliseconds for each pod, on the event loop.
-            response: Any = await CoreV1Api(client).list_namespaced_pod(
-                namespace,
-                label_selector=config.selector or "",
+            response = await call(
+                *path,
+                **subject.selectors,
                 _preload_content=False,
                 _request_timeout=aiohttp.ClientTimeout(total=timeout_s, connect=_CONNECT_TIMEOUT_S),
                 **query,
             )
             async with response:
                 if response.status != 200:
-                    raise failure(response.status, namespace)
+                    raise failure(response.status, subject, namespace)
                 yield response.content
     except (aiohttp.ClientError, HttpProcessingError, OSError, ValueError) as error:
         # Other errors may quote a header or a part of a pod, and so a secret.

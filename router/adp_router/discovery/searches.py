@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from adp_router.config.schema import EndpointConfig
 from adp_router.discovery.dns import DnsName
 from adp_router.discovery.found import DiscoveryError, Found, Source, endpoint_of
+from adp_router.discovery.inference_pool import InferencePool
 from adp_router.discovery.pods import Pods
 from adp_router.telemetry.tasks import Tasks
 
@@ -23,7 +24,9 @@ _BETWEEN_CHANGES_S = 0.05  # a rollout's burst of events is laid out once
 def source_of(template: EndpointConfig) -> Source:
     config = template.discover
     assert config is not None
-    return Pods(config) if config.source == "pods" else DnsName(_host(template), config.interval)
+    if config.inference_pool is not None:
+        return InferencePool(config, config.inference_pool)
+    return Pods(config, config.selector) if config.selector is not None else DnsName(_host(template), config.interval)
 
 
 async def look(template: EndpointConfig) -> list[EndpointConfig]:
@@ -49,20 +52,26 @@ class _Search:
         while True:
             began_s = time.monotonic()
             try:
-                await source_of(self.template).follow(self.take)
+                await source_of(self.template).follow(self._hear)
             except DiscoveryError as error:
-                if str(error) != self._problem:
-                    message = "Discovery of %s fails, and its %d known endpoint(s) stay: %s."
-                    _log.warning(message, self.template.name, len(self.found), error)
-                self._problem = str(error)
+                self._hear(error)
             except Exception:
                 self.has_tried.set()  # the pool must not wait for a search that keeps failing
                 raise
-            self.has_tried.set()
             if time.monotonic() - began_s > _LONGEST_RETRY_S:
                 retry_s = _FIRST_RETRY_S
             await asyncio.sleep(retry_s * random.uniform(0.5, 1))  # routers that failed together return apart
             retry_s = min(2 * retry_s, _LONGEST_RETRY_S)
+
+    def _hear(self, news: Sequence[Found] | DiscoveryError) -> None:
+        if not isinstance(news, DiscoveryError):
+            self.take(news)
+            return
+        if str(news) != self._problem:
+            message = "Discovery of %s fails, and its %d known endpoint(s) stay: %s."
+            _log.warning(message, self.template.name, len(self.found), news)
+        self._problem = str(news)
+        self.has_tried.set()
 
     def take(self, found: Sequence[Found]) -> None:
         name, config = self.template.name, self.template.discover

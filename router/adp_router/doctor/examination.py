@@ -72,7 +72,10 @@ async def _discover(template: EndpointConfig) -> tuple[list[EndpointConfig], Fin
         problem, _, fix = str(error).rpartition("; ")
         return [], failure("discovery", problem, fix)
     if not found:
-        return [], failure("discovery", "it finds no pod that is ready", "check discover.selector and the namespace")
+        fix = "check discover.selector and the namespace"
+        if template.discover and template.discover.inference_pool:
+            fix = "check the InferencePool's selector, and the pods' annotation llm-d.ai/active-ports"
+        return [], failure("discovery", "it finds no pod that is ready", fix)
     return found, ok("discovery", f"it finds {len(found)} endpoint(s)")
 
 
