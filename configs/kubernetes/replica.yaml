@@ -1,9 +1,4 @@
-apiVersion: v1
-kind: ServiceAccount
-metadata:
-  name: replica
-automountServiceAccountToken: false
----
+# Written from the Helm chart by scripts/kubernetes/manifests.py.
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:
@@ -13,6 +8,12 @@ spec:
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels: {app.kubernetes.io/name: adp-router, app.kubernetes.io/component: replica}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: replica
+automountServiceAccountToken: false
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -30,8 +31,8 @@ spec:
       labels: {app.kubernetes.io/name: adp-router, app.kubernetes.io/component: replica}
     spec:
       serviceAccountName: replica
-      enableServiceLinks: false
       terminationGracePeriodSeconds: 350  # the preStop sleep, timeouts.drain, and time for the engine to stop
+      enableServiceLinks: false
       securityContext:
         runAsNonRoot: true
         runAsUser: 65532
@@ -59,7 +60,7 @@ spec:
           env:
             - {name: HOME, value: /cache}
             - {name: USER, value: vllm}  # the image has no name for this user id
-            - {name: HF_TOKEN, valueFrom: {secretKeyRef: {name: hub, key: token, optional: true}}}
+            - {name: HF_TOKEN, valueFrom: {secretKeyRef: {name: "hub", key: token, optional: true}}}
           startupProbe:
             exec:
               command: [python3, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/health')"]
@@ -71,8 +72,11 @@ spec:
             timeoutSeconds: 10
             failureThreshold: 6
           resources:
-            requests: {cpu: "8", memory: 64Gi}
-            limits: {nvidia.com/gpu: 4}
+            limits:
+              nvidia.com/gpu: 4
+            requests:
+              cpu: "8"
+              memory: 64Gi
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -88,17 +92,21 @@ spec:
             - {name: http, containerPort: 8080}
             - {name: admin, containerPort: 8081}
           env:
-            - {name: PEER_TOKEN, valueFrom: {secretKeyRef: {name: tokens, key: peer}}}
-            - {name: READ_TOKEN, valueFrom: {secretKeyRef: {name: tokens, key: read}}}
-            - {name: ADMIN_TOKEN, valueFrom: {secretKeyRef: {name: tokens, key: admin}}}
+            - {name: PEER_TOKEN, valueFrom: {secretKeyRef: {name: "tokens", key: peer}}}
+            - {name: READ_TOKEN, valueFrom: {secretKeyRef: {name: "tokens", key: read}}}
+            - {name: ADMIN_TOKEN, valueFrom: {secretKeyRef: {name: "tokens", key: admin}}}
           startupProbe: {httpGet: {path: /healthz, port: admin}, periodSeconds: 2, failureThreshold: 90}
           livenessProbe: {httpGet: {path: /healthz, port: admin}, timeoutSeconds: 5, failureThreshold: 6}
           readinessProbe: {httpGet: {path: /readyz, port: admin}, periodSeconds: 2, timeoutSeconds: 2}
           lifecycle:
-            preStop: {sleep: {seconds: 10}}  # until the fronts have heard that the pod is going
+            preStop: {sleep: {seconds: 10}}  # until those who send to the pod have heard that it is going
+          # A limit on CPU would throttle the router, and make probes miss their deadline.
           resources:
-            requests: {cpu: "1", memory: 1Gi}
-            limits: {memory: 3Gi}  # no limit on CPU: throttling would make probes miss their deadline
+            limits:
+              memory: 3Gi
+            requests:
+              cpu: "1"
+              memory: 1Gi
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

@@ -7,13 +7,13 @@ from ruamel.yaml import YAML
 
 from adp_router.config.document import Document
 from adp_router.config.load import load_config
-from adp_router.discovery.found import Found, endpoint_of
+from adp_router.discovery.found import Found, Port, endpoint_of
 from adp_router.engines.parts import Part, of_vllm
 from adp_router.fleet.sources import event_sources
 from tests.support.paths import ROOT
 
 FOLDER = ROOT / "configs" / "kubernetes"
-REPLICAS = ["replica", "split/prefill", "split/decode"]
+REPLICAS = ["replica", "split/prefill", "split/decode", "gateway/replica"]
 
 
 @pytest.fixture
@@ -33,19 +33,20 @@ def deployed(monkeypatch):
     return deployed
 
 
-@pytest.mark.parametrize("name", ["front", "split/front", *REPLICAS])
+@pytest.mark.parametrize("name", ["front", "split/front", "gateway/picker", *REPLICAS])
 def test_a_router_has_its_ports_its_folders_and_time_to_drain(deployed, name):
     pod, config = deployed(name)
     (router,) = pod["spec"]["containers"]
     ports = {port["name"]: port["containerPort"] for port in router["ports"]}
-    assert ports == {"http": config.listen.port, "admin": config.admin.listen.port}
+    served = {"extproc": config.extproc.listen.port} if config.extproc else {"http": config.listen.port}
+    assert ports == {**served, "admin": config.admin.listen.port}
     writable = {mount["mountPath"] for mount in router["volumeMounts"] if not mount.get("readOnly")}
     assert writable == {"/tmp", *([config.snapshots.folder] if config.snapshots else [])}
     stopping_s = router["lifecycle"]["preStop"]["sleep"]["seconds"] + config.timeouts.drain
     assert stopping_s < pod["spec"]["terminationGracePeriodSeconds"]
 
 
-@pytest.mark.parametrize("name", REPLICAS)
+@pytest.mark.parametrize("name", ["replica", "split/prefill", "split/decode"])
 def test_the_front_finds_the_sidecars_and_is_their_peer(deployed, name):
     (own_pod, front), (pod, sidecar) = deployed("front" if name == "replica" else "split/front"), deployed(name)
     (entry,) = front.pools[0].endpoints
@@ -78,13 +79,13 @@ def engine_of(pod):
     return flags, {variable["name"]: variable.get("value") or variable["valueFrom"] for variable in engine["env"]}
 
 
-def open_ports(source, target):
-    """Those of one pod of the split pool that another may reach."""
+def open_ports(source, target, part="split"):
+    """Those of one pod that another may reach."""
 
     def selects(rule, pod):
         return "podSelector" in rule and rule["podSelector"]["matchLabels"].items() <= pod["metadata"]["labels"].items()
 
-    policies = [one["spec"] for one in YAML(typ="safe").load_all(FOLDER / "split" / "network.yaml")]
+    policies = [one["spec"] for one in YAML(typ="safe").load_all(FOLDER / part / "network.yaml")]
     rules = [rule for policy in policies if selects(policy, target) for rule in policy["ingress"]]
     rules = [rule for rule in rules if "from" not in rule or any(selects(peer, source) for peer in rule["from"])]
     spans = [(span["port"], span.get("endPort", span["port"])) for rule in rules for span in rule["ports"]]
@@ -113,10 +114,45 @@ def test_only_decode_pods_reach_the_side_channels_whose_ports_are_free(deployed)
     assert channels.isdisjoint(int(address.rpartition(":")[2]) for address in addresses)
 
 
-@pytest.mark.parametrize("name", ["namespace.yaml", "front.yaml", "routers/sidecar.yaml"])
-def test_what_the_split_pool_has_to_copy_is_the_same(name):
+@pytest.mark.parametrize(
+    "name", ["split/namespace.yaml", "split/front.yaml", "split/routers/sidecar.yaml", "gateway/namespace.yaml"]
+)
+def test_what_a_folder_has_to_copy_is_the_same(name):
     """Kustomize reads no file above its folder."""
-    assert (FOLDER / "split" / name).read_text() == (FOLDER / name).read_text()
+    assert (FOLDER / name).read_text() == (FOLDER / name.partition("/")[2]).read_text()
+
+
+def of_the_gateway(file):
+    return {one["kind"]: one for one in YAML(typ="safe").load_all(FOLDER / "gateway" / file)}
+
+
+def test_the_route_leads_to_the_pool_and_that_to_the_picker_and_the_sidecars(deployed):
+    (own_pod, picker), (pod, sidecar) = deployed("gateway/picker"), deployed("gateway/replica")
+    objects = of_the_gateway("pool.yaml") | of_the_gateway("picker.yaml")
+    (entry,), pool, service = picker.pools[0].endpoints, objects["InferencePool"], objects["Service"]
+    (backend,), (port,) = objects["HTTPRoute"]["spec"]["rules"][0]["backendRefs"], service["spec"]["ports"]
+    assert backend["name"] == pool["metadata"]["name"] == entry.discover.inference_pool
+    assert pool["spec"]["endpointPickerRef"] == {
+        "name": service["metadata"]["name"],
+        "port": {"number": port["port"]},
+        "failureMode": "FailClose",
+    }
+    assert (service["spec"]["selector"], port["targetPort"]) == (own_pod["metadata"]["labels"], "extproc")
+    assert pool["spec"]["selector"]["matchLabels"] == pod["metadata"]["labels"]
+    (target,) = pool["spec"]["targetPorts"]
+    found = endpoint_of(entry, Found("a", "0.0.0.0", port=Port(target["number"], 0, 1, False)))
+    assert (found.url, found.probe_url) == (f"http://{sidecar.listen}", f"http://{sidecar.admin.listen}")
+    assert found.probe_token in sidecar.admin.tokens.peer
+
+
+def test_only_the_gateway_reaches_the_picker_and_both_reach_the_sidecars(deployed):
+    (picker, config), (replica, sidecar) = deployed("gateway/picker"), deployed("gateway/replica")
+    (parent,) = of_the_gateway("pool.yaml")["HTTPRoute"]["spec"]["parentRefs"]
+    gateway = {"metadata": {"labels": {"gateway.networking.k8s.io/gateway-name": parent["name"]}}}
+    assert open_ports(gateway, picker, "gateway") == {config.extproc.listen.port}
+    assert open_ports(gateway, replica, "gateway") == {sidecar.listen.port}
+    assert open_ports(picker, replica, "gateway") == {sidecar.listen.port, sidecar.admin.listen.port}
+    assert open_ports(replica, picker, "gateway") == open_ports(replica, replica, "gateway") == set()
 
 
 def test_the_sidecar_of_a_leader_seeks_each_rank_in_the_pod_that_runs_it(deployed, monkeypatch):

@@ -1,7 +1,6 @@
 """A real etcd and kube-apiserver on loopback. No kubelet runs, so tests write the pods' status themselves."""
 
 import json
-import os
 import secrets
 import subprocess
 import time
@@ -9,12 +8,13 @@ from pathlib import Path
 
 import trustme
 
+from scripts.kubernetes.manifests import PROGRAMS
 from tests.support.apiserver import write_kubeconfig
 from tests.support.ports import free_ports
 
-PROGRAMS = Path(os.environ.get("ADP_KUBERNETES") or Path.home() / ".cache" / "adp-kubernetes") / "programs" / "bin"
 NAMESPACE = "adp-router"
 _START_TIMEOUT_S = 180
+_DEFINITIONS = Path(__file__).with_name("definitions.yaml")
 
 
 class ControlPlane:
@@ -29,7 +29,7 @@ class ControlPlane:
         certificate.cert_chain_pems[0].write_to_path(folder / "server.crt")
         certificate.private_key_pem.write_to_path(folder / "server.key")
         (folder / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
-        self._kubeconfig = self.kubeconfig("admin", token)
+        self.admin_kubeconfig = self.kubeconfig("admin", token)
 
     def kubeconfig(self, name, token):
         cluster = {"server": f"https://127.0.0.1:{self.port}", "certificate-authority": str(self.folder / "ca.crt")}
@@ -77,7 +77,7 @@ class ControlPlane:
             process.wait()
 
     def try_kubectl(self, *arguments, given=None):
-        command = [PROGRAMS / "kubectl", f"--kubeconfig={self._kubeconfig}", *arguments]
+        command = [PROGRAMS / "kubectl", f"--kubeconfig={self.admin_kubeconfig}", *arguments]
         text = None if given is None else json.dumps(given)
         return subprocess.run(command, input=text, env=self._environment, capture_output=True, text=True, timeout=60)
 
@@ -85,6 +85,10 @@ class ControlPlane:
         done = self.try_kubectl("--warnings-as-errors", *arguments, given=given)
         assert done.returncode == 0, done.stderr
         return done.stdout
+
+    def define_gateway_kinds(self):
+        self.kubectl("apply", "-f", _DEFINITIONS)
+        self.kubectl("wait", "--for=condition=Established", "-f", _DEFINITIONS)
 
     def pod_of(self, deployment, name):
         """The pod that a controller would make."""

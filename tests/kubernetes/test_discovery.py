@@ -1,15 +1,14 @@
 """Discovery through a real API server, as the shipped front's account and with its selector."""
 
 import asyncio
-import json
 from contextlib import AsyncExitStack
 
 import pytest
 from ruamel.yaml import YAML
 
-from adp_router.discovery import cluster as access
-from adp_router.discovery import pods, searches
+from adp_router.discovery import searches, watch
 from adp_router.sim.emulator import Emulator
+from tests.kubernetes.acting import kubectl, set_status, start_pod
 from tests.kubernetes.control_plane import NAMESPACE
 from tests.support.discovering import A, B, C, engines_on_one_port, settles_on, template
 from tests.support.paths import ROOT
@@ -23,36 +22,13 @@ DISCOVER = FRONT["pools"][0]["endpoints"][0]["discover"]
 
 
 @pytest.fixture(autouse=True)
-def _as_a_front_pod(cluster, monkeypatch, tmp_path, _outside_any_other_cluster):
-    (tmp_path / "token").write_text(cluster.kubectl("create", "token", "front"))
-    (tmp_path / "ca.crt").write_bytes((cluster.folder / "ca.crt").read_bytes())
-    (tmp_path / "namespace").write_text(NAMESPACE)
-    monkeypatch.setattr(access, "SERVICE_ACCOUNT", tmp_path)
-    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
-    monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(cluster.port))
-    yield
-    cluster.kubectl("delete", "pods", "--all", "--force", "--wait=false")
-
-
-async def kubectl(cluster, *arguments, given=None):
-    return await asyncio.to_thread(cluster.kubectl, *arguments, given=given)
-
-
-async def start_pod(cluster, name, address, *, deployment="replica", ready=True):
-    pod = await asyncio.to_thread(cluster.pod_of, deployment, name)
-    pod["spec"]["nodeName"] = "node"  # a pod on no node is deleted without terminating
-    await kubectl(cluster, "create", "-f-", given=pod)
-    await set_status(cluster, name, ready=ready, phase="Running", podIP=address, podIPs=[{"ip": address}])
-
-
-async def set_status(cluster, name, *, ready, **status):
-    patch = {"status": {"conditions": [{"type": "Ready", "status": str(ready)}], **status}}
-    await kubectl(cluster, "patch", "pod", name, "--subresource=status", "--type=merge", "-p", json.dumps(patch))
+def _as_a_front_pod(act_as):
+    act_as("front")
 
 
 async def test_pods_are_followed_through_their_lives(cluster, monkeypatch, caplog):
-    monkeypatch.setattr(pods, "_PAGE_PODS", 1)
-    monkeypatch.setattr(pods, "_WATCH_S", 1)
+    monkeypatch.setattr(watch, "_PAGE_OBJECTS", 1)
+    monkeypatch.setattr(watch, "_WATCH_S", 1)
     await start_pod(cluster, "a", A, ready=False)
     await start_pod(cluster, "b", B)
     await start_pod(cluster, "front", C, deployment="front")

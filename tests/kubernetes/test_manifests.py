@@ -10,14 +10,14 @@ from tests.support.paths import ROOT
 pytestmark = pytest.mark.kubernetes
 
 
-@pytest.mark.parametrize("part", ["", "split"])
+@pytest.mark.parametrize("part", ["", "split", "gateway"])
 def test_the_manifests_pass_a_strict_dry_run(cluster, part):
     folder = ROOT / "configs" / "kubernetes" / part
     lines = cluster.kubectl("apply", "--dry-run=server", "--validate=strict", "-k", folder).splitlines()
     assert len(lines) == cluster.kubectl("kustomize", folder).count("\nkind: ")
 
 
-@pytest.mark.parametrize("deployment", ["front", "replica"])
+@pytest.mark.parametrize("deployment", ["front", "picker", "replica"])
 def test_the_pods_are_admitted_as_restricted(cluster, deployment):
     pod = cluster.pod_of(deployment, "trial")
     assert "created" in cluster.kubectl("create", "--dry-run=server", "-f-", given=pod)
@@ -36,7 +36,7 @@ def test_the_pods_of_a_leader_worker_set_are_admitted(cluster, role):
     assert all(":" in container["image"] for container in containers), "kustomize has set the tags"
 
 
-def test_a_front_may_list_and_watch_its_namespaces_pods_and_a_replica_nothing(cluster):
+def test_a_front_may_follow_its_namespaces_pods_a_picker_also_its_pool_and_a_replica_nothing(cluster):
     def rights(account, namespace):
         listed = cluster.kubectl(
             "auth", "can-i", "--list", f"--as=system:serviceaccount:{NAMESPACE}:{account}", f"--namespace={namespace}"
@@ -45,7 +45,11 @@ def test_a_front_may_list_and_watch_its_namespaces_pods_and_a_replica_nothing(cl
 
     anyones = rights("stranger", NAMESPACE)
     assert rights("front", NAMESPACE) - anyones == {"pods [] [] [list watch]"}
-    assert rights("front", "default") == rights("replica", NAMESPACE) == anyones
+    assert rights("picker", NAMESPACE) - anyones == {
+        "pods [] [] [list watch]",
+        "inferencepools.inference.networking.k8s.io [] [replicas] [list watch]",
+    }
+    assert rights("front", "default") == rights("picker", "default") == rights("replica", NAMESPACE) == anyones
 
 
 def built(cluster, part, kind):
@@ -53,7 +57,7 @@ def built(cluster, part, kind):
     return {one["metadata"]["name"]: one for one in objects if one["kind"] == kind}
 
 
-@pytest.mark.parametrize("part", ["", "split"])
+@pytest.mark.parametrize("part", ["", "split", "gateway"])
 def test_the_monitor_has_each_routers_port_and_read_token_and_a_way_through(cluster, part):
     monitor = built(cluster, "monitoring", "PodMonitor")["routers"]
     (scrape,), selected = monitor["spec"]["podMetricsEndpoints"], monitor["spec"]["selector"]["matchLabels"]

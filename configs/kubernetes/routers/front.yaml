@@ -1,3 +1,4 @@
+# Written from the Helm chart by scripts/kubernetes/manifests.py.
 # A front: it finds the replicas' pods, probes their sidecars, and chooses a rank.
 listen: 0.0.0.0:8080
 admin:
@@ -16,4 +17,4 @@ pools:
         lockstep: true
         cache: {token: "${PEER_TOKEN}"}
         discover:
-          selector: app.kubernetes.io/name=adp-router,app.kubernetes.io/component=replica
+          selector: app.kubernetes.io/component=replica,app.kubernetes.io/name=adp-router

@@ -1,3 +1,14 @@
+# Written from the Helm chart by scripts/kubernetes/manifests.py.
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: front
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {app.kubernetes.io/name: adp-router, app.kubernetes.io/component: front}
+---
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -23,19 +34,10 @@ kind: Service
 metadata:
   name: front
 spec:
+  type: ClusterIP
   selector: {app.kubernetes.io/name: adp-router, app.kubernetes.io/component: front}
   ports:
     - {name: http, port: 80, targetPort: http}
----
-apiVersion: policy/v1
-kind: PodDisruptionBudget
-metadata:
-  name: front
-spec:
-  maxUnavailable: 1
-  unhealthyPodEvictionPolicy: AlwaysAllow
-  selector:
-    matchLabels: {app.kubernetes.io/name: adp-router, app.kubernetes.io/component: front}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -52,8 +54,8 @@ spec:
       labels: {app.kubernetes.io/name: adp-router, app.kubernetes.io/component: front}
     spec:
       serviceAccountName: front
-      enableServiceLinks: false
       terminationGracePeriodSeconds: 320  # the preStop sleep, timeouts.drain, and some more
+      enableServiceLinks: false
       securityContext:
         runAsNonRoot: true
         runAsUser: 65532
@@ -73,17 +75,22 @@ spec:
             - {name: http, containerPort: 8080}
             - {name: admin, containerPort: 8081}
           env:
-            - {name: PEER_TOKEN, valueFrom: {secretKeyRef: {name: tokens, key: peer}}}
-            - {name: READ_TOKEN, valueFrom: {secretKeyRef: {name: tokens, key: read}}}
-            - {name: ADMIN_TOKEN, valueFrom: {secretKeyRef: {name: tokens, key: admin}}}
+            - {name: PEER_TOKEN, valueFrom: {secretKeyRef: {name: "tokens", key: peer}}}
+            - {name: READ_TOKEN, valueFrom: {secretKeyRef: {name: "tokens", key: read}}}
+            - {name: ADMIN_TOKEN, valueFrom: {secretKeyRef: {name: "tokens", key: admin}}}
+            - {name: HF_TOKEN, valueFrom: {secretKeyRef: {name: "hub", key: token, optional: true}}}
           startupProbe: {httpGet: {path: /healthz, port: admin}, periodSeconds: 2, failureThreshold: 90}
           livenessProbe: {httpGet: {path: /healthz, port: admin}, timeoutSeconds: 5, failureThreshold: 6}
           readinessProbe: {httpGet: {path: /readyz, port: admin}, periodSeconds: 2, timeoutSeconds: 2}
           lifecycle:
-            preStop: {sleep: {seconds: 10}}  # until the Service has stopped sending new connections
+            preStop: {sleep: {seconds: 10}}  # until those who send to the pod have heard that it is going
+          # A limit on CPU would throttle the router, and make probes miss their deadline.
           resources:
-            requests: {cpu: "1", memory: 1Gi}
-            limits: {memory: 3Gi}  # no limit on CPU: throttling would make probes miss their deadline
+            limits:
+              memory: 3Gi
+            requests:
+              cpu: "1"
+              memory: 1Gi
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

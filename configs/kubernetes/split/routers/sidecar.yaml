@@ -1,4 +1,5 @@
-# A sidecar: it mirrors the caches of its pod's ranks, and answers the fronts' probes. They tokenize for it.
+# Written from the Helm chart by scripts/kubernetes/manifests.py.
+# A sidecar: it mirrors the caches of its pod's ranks, and answers probes. Fronts or pickers tokenize for it.
 listen: 0.0.0.0:8080
 admin:
   listen: 0.0.0.0:8081
