@@ -33,6 +33,11 @@ from adp_router.workers.supervisor import WorkerSupervisor
 
 _log = logging.getLogger(__name__)
 
+_OPEN_PICKER = (
+    "The endpoint picker tells the endpoints' keys to all who can reach %s. "
+    "Let only the gateway reach it, or set extproc.tls.client_ca."
+)
+
 
 class Router:
     """Serves while it is entered. Entering raises `SetupError`."""
@@ -44,6 +49,7 @@ class Router:
         """Once it has started, with what the admin API has changed."""
         self.metrics = Metrics()
         self.lmcache_url: str | None = None
+        self.extproc_address: HostPort | None = None
         self._stores = Stores()
         self._is_serving = False
         self._supervisor: WorkerSupervisor | None = None
@@ -119,16 +125,24 @@ class Router:
         stack.push_async_callback(self._admin_http.close)
         if config.lmcache is not None:
             await self._serve_lmcache(config.lmcache.listen, stack)
+        if config.extproc is not None:
+            self.extproc_address = await _free_address(config.extproc.listen)
+            if not config.extproc.listen.is_loopback and not (config.extproc.tls and config.extproc.tls.client_ca):
+                _log.warning(_OPEN_PICKER, self.extproc_address)
         scheduler.start()
         if config.workers == 1:
-            await http_worker.serve(public_socket)
+            await http_worker.serve(public_socket, self.extproc_address)
         else:
-            self._supervisor = WorkerSupervisor(scheduler, public_socket, config, self._peer_tokens(config))
+            self._supervisor = WorkerSupervisor(
+                scheduler, public_socket, self.extproc_address, config, self._peer_tokens(config)
+            )
             stack.push_async_callback(self._supervisor.close)
             await self._supervisor.start()
         keeper.start()
         self._is_serving = True
         _log.info("listening on %s, admin on %s", self.url, self.admin_url)
+        if self.extproc_address is not None:
+            _log.info("The endpoint picker is on %s.", self.extproc_address)
 
     async def _serve_lmcache(self, address: HostPort, stack: AsyncExitStack) -> None:
         from adp_router.lmcache.listener import LmcacheListener
@@ -206,6 +220,13 @@ async def _open_state(config: Config, stack: AsyncExitStack) -> tuple[StateFolde
     roster, _ = (await asyncio.to_thread(folder.read)).laid_over(config)
     await asyncio.to_thread(folder.write, roster)
     return folder, roster
+
+
+async def _free_address(address: HostPort) -> HostPort:
+    """gRPC binds its own sockets, one for each worker, and would share the port with another router's."""
+    async with AsyncExitStack() as stack:
+        bound, _ = await _bind(address, False, stack)
+        return HostPort(*bound.getsockname()[:2])
 
 
 async def _bind(address: HostPort, is_secure: bool, stack: AsyncExitStack) -> tuple[socket.socket, str]:

@@ -34,7 +34,7 @@ async def test_a_request_is_identified_salted_placed_and_retried_with_no_http():
         record, scheduler = RequestRecord("id", Api.COMPLETIONS.value, 0.0), router.router.scheduler
         context = RequestContext(record, Api.COMPLETIONS, record.route, [(b"X-Api-Key", b"acme-key")])
         transport = Scripted(context, Outcome(Result.UNAVAILABLE), Outcome(Result.SERVED, Usage()))
-        await phases.serve(context, transport, router.router.http_worker.listener.intake, scheduler, time.monotonic)
+        await phases.serve(context, transport, router.router.http_worker.reception.intake, scheduler, time.monotonic)
         scheduler.finish(context.key, record)
         assert await router.is_idle()
     (first, body), (second, _), end = transport.sent

@@ -239,7 +239,7 @@ async def test_slow_start_strands_no_request_that_waits(engines):
         await b.start()
         await until(router.is_healthy)
         replies = asyncio.gather(*(router.complete("x") for _ in range(8)))
-        await until(lambda: router.router.http_worker.listener.active == 8 and a.active == 2)
+        await until(lambda: router.router.http_worker.reception.active == 8 and a.active == 2)
         b.gate.set()
         await until(lambda: len(b.seen) == 6)
         a.gate.set()

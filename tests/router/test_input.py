@@ -105,7 +105,7 @@ async def test_a_body_over_the_limit_is_refused_however_it_comes(engine):
             async with connect(router.url) as (reader, writer):
                 writer.write(request)
                 assert (await reader.readline()).startswith(b"HTTP/1.1 413")
-        assert router.router.http_worker.relay.buffers.used_bytes == 0
+        assert router.router.http_worker.reception.buffers.used_bytes == 0
     assert not engine.seen
 
 

@@ -112,7 +112,7 @@ async def test_clients_that_leave_leave_nothing_behind(stage, emulated_tokenizer
             async def have_arrived():
                 waiting = await router.metric("adp_waiting_requests")
                 return {
-                    "reading": http_worker.listener.active,
+                    "reading": http_worker.reception.active,
                     "tokenizing": http_worker.threads.waiting + 2,
                     "queued": waiting + 2,
                     "streaming": engine.active,
@@ -132,7 +132,10 @@ async def test_clients_that_leave_leave_nothing_behind(stage, emulated_tokenizer
             assert await router.is_idle()
             assert {line["ended_by"] for line in router.lines} == {"client"}
             assert (
-                http_worker.listener.active == http_worker.relay.buffers.used_bytes == http_worker.threads.waiting == 0
+                http_worker.reception.active
+                == http_worker.reception.buffers.used_bytes
+                == http_worker.threads.waiting
+                == 0
             )
             assert not http_worker.relay.exchanges
             assert router.router.scheduler.table.used_bytes == 0 or stage == "streaming"

@@ -185,6 +185,6 @@ async def test_a_request_waits_for_the_first_check_of_an_endpoint_that_was_repla
         engine.routes["/health"] = health
         await router.router.reload(load(configuration({"url": engine.url, **endpoint}, pool=pool)))
         reply = asyncio.create_task(router.complete("x"))
-        await until(lambda: router.router.http_worker.listener.active or reply.done())
+        await until(lambda: router.router.http_worker.reception.active or reply.done())
         answer.set()
         assert (await reply).status == 200

@@ -57,7 +57,7 @@ async def test_the_tenant_over_its_share_of_the_buffers_gives_way(flood):
         engine.gate.set()
         assert [reply.status for reply in await asyncio.gather(*chat)] == [200, 200]
         assert [reply.status for reply in await asyncio.gather(*bulk)] == [200] * 4 + [503 if is_queued else 200] * 2
-        buffers = router.router.http_worker.relay.buffers
+        buffers = router.router.http_worker.reception.buffers
         await until(lambda: not (buffers.used_bytes or buffers.of_tenant or buffers.tenant_bytes))
         kept = [one for one in gc.get_objects() if isinstance(one, RequestContext) and one.record.tenant == "bulk"]
         assert not kept, "an evicted body must not wait for the collector"

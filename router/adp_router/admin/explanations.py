@@ -20,7 +20,7 @@ from adp_router.request import bodies
 from adp_router.request.context import RequestContext
 from adp_router.request.headers import bearer_token, is_among, sort_headers
 from adp_router.request.intake import Intake
-from adp_router.request.tenants import Tenant
+from adp_router.request.tenants import Origin, Tenant
 from adp_router.scheduler.scheduler import Scheduler
 from adp_router.telemetry.logs import clip
 
@@ -134,7 +134,7 @@ def _tenant(request: web.BaseRequest, intake: Intake) -> Tenant | None:
     if name is None:
         token = bearer_token(request.raw_headers)
         if "x-api-key" in request.headers or (token and not is_among(token, intake.config.admin.tokens.admin)):
-            return intake.tenants.identify(request.raw_headers, request.remote)
+            return intake.tenants.identify(request.raw_headers, Origin(request.remote))
         name = None if settings.gateway is None else request.headers.get(settings.gateway.header)
     if name is None:
         return None

@@ -27,9 +27,10 @@ from adp_router.control.keeper import Keeper
 from adp_router.messages.errors import RefusedError
 from adp_router.probe import frames, json_form
 from adp_router.proxy.http import Handler
-from adp_router.proxy.replies import json_reply, refusal
+from adp_router.proxy.replies import json_reply, response_of
 from adp_router.request.headers import bearer_token, is_among
 from adp_router.request.intake import Intake
+from adp_router.request.replies import refusal
 from adp_router.reuse.stores import Stores
 from adp_router.scheduler.scheduler import Scheduler
 
@@ -116,7 +117,7 @@ class AdminListener:
                 raise RefusedError(403, "forbidden", "Another site's page may not call this route.")
             return await route.handler(request)
         except RefusedError as error:
-            return refusal(error, None)
+            return response_of(refusal(error, None))
 
     def _is_admin(self, request: web.BaseRequest) -> bool:
         return not self._tokens.are_set or is_among(bearer_token(request.raw_headers), self._tokens.admin)

@@ -34,7 +34,9 @@ def keys_that_need_a_restart(running: Config, wanted: Config) -> Iterator[Locati
     if _kind(running.admin.tls) != _kind(wanted.admin.tls):
         yield "admin", "tls"
     was, now = running.extproc, wanted.extproc
-    if (was and (was.listen, _kind(was.tls))) != (now and (now.listen, _kind(now.tls))):
+    if (was and (was.listen, was.max_streams, _kind(was.tls))) != (
+        now and (now.listen, now.max_streams, _kind(now.tls))
+    ):
         yield ("extproc",)
     elif was is not None and wanted.limits.body != running.limits.body:  # it is also the limit of a gRPC message
         yield "limits", "body"

@@ -4,7 +4,7 @@ import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from pydantic import model_validator
 
@@ -14,6 +14,12 @@ from adp_router.config.values import Name, Text
 
 class TlsError(Exception):
     """A certificate or key cannot be used. The text reads "what is wrong; how to fix it"."""
+
+
+class PemFiles(NamedTuple):
+    cert: bytes
+    key: bytes
+    client_ca: bytes | None
 
 
 class ListenerTls(Settings):
@@ -30,6 +36,13 @@ class ListenerTls(Settings):
                 context.load_verify_locations(self.client_ca)
                 context.verify_mode = ssl.CERT_REQUIRED
         return context
+
+    def pem(self) -> PemFiles:
+        """For gRPC, which has a TLS library of its own. Blocks, and raises `TlsError`."""
+        self.context()
+        with _explained():
+            client_ca = None if self.client_ca is None else Path(self.client_ca).read_bytes()
+            return PemFiles(Path(self.cert).read_bytes(), Path(self.key).read_bytes(), client_ca)
 
 
 class _NamingContext(ssl.SSLContext):

@@ -1,6 +1,7 @@
 """Waiting, placing and leases for one pool. The live router and the simulator both drive this class."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import compress, count, islice
 from math import inf
@@ -179,6 +180,15 @@ class Dispatcher:
         decode.lease.awaits_prefill = prefill.lease.prefilling
         self.waiting.hand_over(prefill, decode)
         return True
+
+    def move(self, job: Job, rank: Rank, now_s: float) -> Job:
+        """The request runs on that rank after all, room or not. Gives the job that takes this one's place."""
+        self.release(job, None, now_s)
+        moved = replace(job, lease=None, is_pinned=False)  # its prediction comes too late to be audited
+        found = self._match(moved, self.report_for(moved))
+        request = self._request(moved, found.matched, found.expected)
+        self._leases.open(moved, found, Verdict(request, self._ranks(), [], 0, rank.index, "pin"), now_s)
+        return moved
 
     def report_for(self, job: Job) -> ProbeReport | None:
         """What the probes said, unless ranks have come or gone since."""

@@ -73,6 +73,8 @@ class Job:
     """Counts up in order of arrival."""
     streams: bool = True
     """If not, its first token is never seen, and the end of its prefill is estimated."""
+    is_seen: bool = True
+    """If not, nothing need come of it before its end, so its silence tells nothing."""
     max_output_tokens: int | None = None
     route: str = ""
     arm: str = CONTROL

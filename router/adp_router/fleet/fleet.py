@@ -17,7 +17,7 @@ from adp_router.fleet.health import STALLED, Event, Health, Outage, State
 from adp_router.fleet.lockstep import conclude
 from adp_router.fleet.ranks import GONE, LOAD_NAMES, MIN_MATCH_BLOCK_SIZE, Endpoint, Rank, Server
 from adp_router.fleet.reusing import Reuse
-from adp_router.fleet.roles import Split, lay_out_split
+from adp_router.fleet.roles import Split, entries_of, lay_out_split
 from adp_router.reuse.stores import Stores
 
 _Value = TypeVar("_Value")
@@ -40,6 +40,9 @@ class Fleet:
         """The router puts its own here."""
         self.reuse: Reuse | None = None
         self.split: Split | None = None
+        self.may_pair = True
+        """Not as a gateway's endpoint picker. Then `entries` takes the place of `split`."""
+        self.entries: frozenset[Rank] | None = None
         self.drains: Drains = {}
         self.is_paused = False
         self.is_settling = False
@@ -118,7 +121,10 @@ class Fleet:
 
     def refresh(self) -> None:
         self.arms = lay_out_arms(self.config, self.ranks)
-        self.split = lay_out_split(self.config, self.ranks, self.split)
+        if self.may_pair:
+            self.split = lay_out_split(self.config, self.ranks, self.split)
+        else:
+            self.entries = entries_of(self.ranks)
         self.servers = {rank.server: rank.endpoint for rank in self.ranks}
         self.replicas: dict[str, list[Endpoint]] = {}
         for endpoint in self.endpoints:

@@ -8,6 +8,7 @@ from adp_router.cache.mirror import Mirror
 from adp_router.config.releases import omits_zero
 from adp_router.config.schema import EndpointConfig
 from adp_router.config.transfer import ProtocolName, Role
+from adp_router.config.values import HostPort
 from adp_router.fleet.health import STALLED, Health, Outage
 from adp_router.fleet.lockstep import Basis
 from adp_router.messages.results import Usage
@@ -76,6 +77,8 @@ class Endpoint:
     """The peer token that a sidecar gives out, which it does only if it has none configured."""
     table: RankTable | None = None
     """The last that a sidecar gave. One of the first release gives none."""
+    destination: HostPort | None = None
+    """Its `ip:port`, where the router is a gateway's endpoint picker."""
 
     def __post_init__(self) -> None:
         """These are part of its identity, so they outlast a change of its `config`."""

@@ -54,6 +54,19 @@ def lay_out_split(config: PoolConfig, ranks: Sequence[Rank], earlier: Split | No
     return Split(name, protocol, transfer, prefills, decodes, both, wholes, np.ones_like(both))
 
 
+def entries_of(ranks: Sequence[Rank]) -> frozenset[Rank] | None:
+    """Where a router that cannot pair may send a request. None for anywhere.
+
+    A sidecar that has both roles runs both legs, and the rank that is chosen for it is the one that reads the prompt.
+    """
+    if not {rank.role for rank in ranks} >= {"prefill", "decode"}:
+        return None
+    pairing = {rank.endpoint for rank in ranks if rank.role == "decode" and rank.endpoint.is_sidecar}
+    return frozenset(
+        rank for rank in ranks if rank.role == "both" or (rank.role == "prefill" and rank.endpoint in pairing)
+    )
+
+
 def bootstrap_of(rank: Rank) -> HostPort:
     """Where decode ranks ask about a prefill rank."""
     config, server = rank.endpoint.config, rank.server

@@ -39,6 +39,9 @@ class SchedulerLink(Protocol):
     async def place_decode(self, key: int, *, transfers: bool) -> RankLease | None:
         """After `prefilled`, where the decode leg has no lease yet. None if no rank is left for it."""
 
+    async def move(self, key: int, destination: str) -> RankLease | None:
+        """A gateway has sent the request to this `ip:port` instead. None if that is not in the pool: the lease ends."""
+
     def first_token(self, key: int) -> None: ...
 
     def settle(self, key: int, outcome: Outcome) -> None: ...

@@ -6,6 +6,7 @@ from adp_policies.legs import Leg
 from adp_router.cache.keys import Prompt
 from adp_router.config.tls import EndpointTls
 from adp_router.config.transfer import ProtocolName
+from adp_router.config.values import HostPort
 
 MAX_TURNS = 32
 ANY_POOL = ""
@@ -23,6 +24,22 @@ class FrontChoice(Struct):
     ticket: int
     matched_tokens: int
     max_hold_s: float
+
+
+class Gateway(Struct):
+    """What is known of the gateway for which an endpoint is picked."""
+
+    subset: frozenset[str] | None
+    """The only endpoints that it allows, each as `ip:port` or `ip`."""
+    shows_body: bool
+    """The router will see the reply's body."""
+    shows_tokens: bool
+    """It will see that piece by piece."""
+
+    def allows(self, destination: HostPort | None) -> bool:
+        if destination is None:
+            return False
+        return self.subset is None or not self.subset.isdisjoint((str(destination), destination.host))
 
 
 class PlacementRequest(Struct):
@@ -53,6 +70,7 @@ class PlacementRequest(Struct):
     """Set if a front has split it, or has chosen not to."""
     is_errand: bool = False
     """An engine's HTTP server answers it without the model, so it needs no room on a rank."""
+    gateway: Gateway | None = None
 
 
 class Address(Struct, frozen=True, cache_hash=True):
@@ -64,6 +82,7 @@ class Address(Struct, frozen=True, cache_hash=True):
     is_sidecar: bool
     peer_token: str | None
     """Set for a sidecar that honours our choice."""
+    destination: HostPort | None = None
 
 
 class RankLease(Struct):

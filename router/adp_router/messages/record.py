@@ -8,6 +8,8 @@ from adp_router.messages.bills import Bill, Delivered, bill_for
 from adp_router.messages.placement import Placement
 
 CLIENT_LEFT = 499
+BY_GATEWAY, BY_DEADLINE = UNSEEN = "gateway", "deadline"
+"""How the lease of a reply that the router has not seen may end: with its gRPC stream, or by the clock."""
 
 
 class RequestRecord(Struct):

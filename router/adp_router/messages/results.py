@@ -134,6 +134,8 @@ class Outcome(Struct):
     """The client read so slowly that the reply had to wait for it."""
     is_of_prefill: bool = False
     """A pair has ended with its prefill leg."""
+    unseen_for_s: float | None = None
+    """Set if the reply's end was not seen: for how much longer it may run. `result` is then only what its head told."""
 
 
 def result_of_failure(status: int, *, follows_response: bool) -> Result:

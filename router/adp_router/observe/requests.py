@@ -13,7 +13,7 @@ from adp_router.experiments.shadow import Opinion
 from adp_router.fleet.feeds import Feeds
 from adp_router.fleet.fleet import Fleet
 from adp_router.messages.placement import PlacementRequest
-from adp_router.messages.record import RequestRecord
+from adp_router.messages.record import BY_DEADLINE, RequestRecord
 from adp_router.messages.results import Usage
 from adp_router.observe.billing import Billing
 from adp_router.observe.decisions import Decisions, reason_for
@@ -122,6 +122,7 @@ class RequestTelemetry:
             metrics.retries(pool, "stale_connection").inc(record.stale_connections)
         if record.placement_s is not None:
             metrics.placement(pool).observe(record.placement_s)
+        if record.placement_s is not None and record.ended_by != BY_DEADLINE:
             metrics.duration(pool).observe(record.duration_s)
         if record.ttft_s is not None:
             metrics.ttft(pool).observe(record.ttft_s)

@@ -16,6 +16,7 @@ from adp_router.proxy.client_stream import ClientStream
 from adp_router.proxy.reply_parser import ReplyParser
 from adp_router.proxy.upstream import Connection
 from adp_router.request.observer import ReplyObserver
+from adp_router.request.outcomes import is_event_stream
 from adp_router.request.rewriting import Rewriter, StreamForm
 
 _MAX_HEAD_BYTES = 256 * 1024
@@ -217,8 +218,7 @@ class Exchange:
         headers, is_ok = self.reply.headers, self.reply.status == 200
         is_chunked = b"chunked" in headers.get(b"transfer-encoding", b"").lower()
         self._ends_at_close = not is_chunked and b"content-length" not in headers
-        self.is_stream = is_ok and headers.get(b"content-type", b"").lower().startswith(b"text/event-stream")
-        self.is_stream &= not self._plan.max_withheld_bytes
+        self.is_stream = is_event_stream(self.reply) and not self._plan.max_withheld_bytes
         self._rewriter = self._plan.rewriter if is_ok else None
         self.observer = ReplyObserver(self._plan.form, is_stream=self.is_stream)
 

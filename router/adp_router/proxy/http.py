@@ -14,9 +14,11 @@ from aiohttp.http_exceptions import ContentEncodingError
 from aiohttp.web_protocol import RequestHandler
 
 from adp_router.config.values import HostPort
-from adp_router.messages.errors import RefusedError
-from adp_router.proxy.replies import refusal
+from adp_router.proxy.replies import response_of
+from adp_router.request import refusals
 from adp_router.request.buffers import BodyReservation
+from adp_router.request.headers import MAX_HEADER_BYTES, MAX_HEADERS
+from adp_router.request.replies import refusal
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
@@ -24,8 +26,6 @@ _log = logging.getLogger(__name__)
 _silent_log = logging.getLogger("adp_router.http")
 _silent_log.disabled = True  # aiohttp would log each malformed request with a traceback, and with the client's bytes
 
-MAX_HEADER_BYTES = 32 * 1024
-MAX_HEADERS = 128
 _BACKLOG = 4096
 _KEEP_ALIVE_S = 620  # longer than load balancers keep theirs, so that it is they who close
 _READ_AHEAD_BYTES = 256 * 1024
@@ -49,7 +49,7 @@ async def read_body(
     if not (is_whole := content.is_eof()):
         length = request.content_length or 0
         if length > max_bytes:
-            raise _too_large(max_bytes)
+            raise refusals.too_large(max_bytes)
         if reservation is not None:
             reservation.check(length)
     pieces, size = [], 0
@@ -64,19 +64,15 @@ async def read_body(
                     piece = await content.readany()
             size += len(piece)
             if size > max_bytes:
-                raise _too_large(max_bytes)
+                raise refusals.too_large(max_bytes)
             if reservation is not None:
                 reservation.take(len(piece))
             pieces.append(piece)
     except TimeoutError:
-        raise RefusedError(408, "request_timeout", "The request's body stopped coming.") from None
+        raise refusals.stalled_body() from None
     except (web.RequestPayloadError, HttpProcessingError):
-        raise RefusedError(400, "invalid_body", "The request's body is not framed or encoded as it says.") from None
+        raise refusals.invalid_body() from None
     return b"".join(pieces)
-
-
-def _too_large(max_bytes: int) -> RefusedError:
-    return RefusedError(413, "request_too_large", f"The request's body is longer than the limit of {max_bytes} bytes.")
 
 
 class _Connection(RequestHandler):
@@ -87,13 +83,13 @@ class _Connection(RequestHandler):
     ) -> web.StreamResponse:
         """aiohttp's own answer is plain text, and quotes the request."""
         super().handle_error(request, status, exc, message)
-        error = RefusedError(400, "invalid_request", "The request is not valid HTTP, or has too large a head.")
+        error = refusals.invalid_head()
         if isinstance(exc, ContentEncodingError):
-            error = RefusedError(415, "invalid_request", "Send the body plain, or encoded as gzip or deflate.")
+            error = refusals.unknown_encoding()
         elif status != 400:
             _log.error("A request failed in the router.", exc_info=exc)
-            error = RefusedError(500, "internal_error", "The router failed. Its log says how.")
-        reply = refusal(error, None, for_any_api=True)
+            error = refusals.internal_error()
+        reply = response_of(refusal(error, None, for_any_api=True))
         reply.force_close()
         return reply
 

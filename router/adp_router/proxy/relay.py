@@ -1,9 +1,8 @@
-"""What all deliveries of one HTTP worker share: the connections to endpoints, the buffers, and the watch on time."""
+"""What all deliveries of one HTTP worker share: the connections to endpoints, and the watch on time."""
 
 import asyncio
 from collections.abc import Callable, Mapping
 from ssl import SSLContext
-from typing import TYPE_CHECKING
 
 from adp_router.config.schema import Config
 from adp_router.config.tls import EndpointTls
@@ -11,11 +10,7 @@ from adp_router.messages.link import SchedulerLink
 from adp_router.messages.placement import Address
 from adp_router.proxy.exchange import Exchange
 from adp_router.proxy.upstream import Upstream
-from adp_router.request.buffers import Buffers
 from adp_router.request.context import RequestContext
-
-if TYPE_CHECKING:
-    from adp_router.proxy.spans import Tracing
 
 _SWEEP_INTERVAL_S = 0.1
 _REVIEW_INTERVAL_S = 0.25
@@ -28,15 +23,12 @@ class Relay:
     def __init__(self, scheduler: SchedulerLink, clock: Callable[[], float]) -> None:
         self.scheduler = scheduler
         self.keeps_clients = True
-        self.buffers = Buffers()
-        self.tracing: Tracing | None = None
         self.exchanges: dict[Exchange, RequestContext] = {}
         self._clock = clock
         self._upstreams: dict[Address, Upstream] = {}
 
     def configure(self, config: Config, contexts: Mapping[EndpointTls, SSLContext]) -> None:
         self.timeouts, self.max_body, self._contexts = config.timeouts, config.limits.body, contexts
-        self.buffers.max_bytes = max(config.limits.buffered_bodies // config.workers, self.max_body)
         self.close()
 
     def upstream(self, address: Address) -> Upstream:

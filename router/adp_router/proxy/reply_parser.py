@@ -3,9 +3,9 @@
 import httptools
 
 from adp_router.peer.headers import OURS
-from adp_router.request.headers import HOP_BY_HOP, REQUEST_ID
+from adp_router.request.headers import HOP_BY_HOP, OURS_IN_REPLIES
 
-_DROPPED = HOP_BY_HOP | {REQUEST_ID, b"request-id"}
+_DROPPED = HOP_BY_HOP | OURS_IN_REPLIES
 
 
 class ReplyParser:

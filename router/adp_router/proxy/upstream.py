@@ -74,9 +74,7 @@ class Upstream:
     ) -> None:
         parts = urlsplit(address.url)
         self.path = parts.path.encode()
-        self.headers = b"host: %b\r\n" % parts.netloc.encode()
-        if address.api_key:
-            self.headers += b"authorization: Bearer %b\r\n" % address.api_key.encode()
+        self.host_line = b"host: %b\r\n" % parts.netloc.encode()
         self.used_s = clock()
         self._ssl = ssl if parts.scheme == "https" else None
         self._host, self._port = parts.hostname or "", parts.port or (443 if self._ssl else 80)

@@ -9,13 +9,14 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from ssl import SSLContext
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from adp_policies.settings import Location
 from adp_router.config.document import stamp_of
 from adp_router.config.salts import Release
 from adp_router.config.schema import Config, PoolConfig
-from adp_router.config.tls import EndpointTls, ListenerTls, TlsError
+from adp_router.config.tls import EndpointTls, ListenerTls, PemFiles, TlsError
+from adp_router.config.values import HostPort
 from adp_router.messages.catalog import Catalog
 from adp_router.messages.link import SchedulerLink, Vitals
 from adp_router.prompts.reader import PromptReader, TokenizerError, key_at_fault
@@ -26,10 +27,14 @@ from adp_router.proxy.http import HttpServer
 from adp_router.proxy.listener import Listener
 from adp_router.proxy.relay import Relay
 from adp_router.request.intake import Intake
+from adp_router.request.reception import Reception
 from adp_router.request.routes import risks_of
 from adp_router.telemetry.lag import watch_lag
 from adp_router.telemetry.tasks import Tasks
 from adp_router.telemetry.tracing import close_provider, open_provider
+
+if TYPE_CHECKING:
+    from adp_router.extproc.server import PickerServer
 
 _log = logging.getLogger(__name__)
 
@@ -50,6 +55,7 @@ class Certificates(NamedTuple):
     public: SSLContext | None
     admin: SSLContext | None
     endpoints: dict[EndpointTls, SSLContext]
+    picker: PemFiles | None
 
     @classmethod
     def load(cls, config: Config) -> "Certificates":
@@ -61,7 +67,8 @@ class Certificates(NamedTuple):
         in_use = {endpoint.tls_in_use for pool in config.pools for endpoint in pool.endpoints}
         try:
             endpoints = {tls: tls.context() for tls in in_use if tls is not None}
-            return cls(listening(config.tls), listening(config.admin.tls), endpoints)
+            picker = config.extproc.tls.pem() if config.extproc and config.extproc.tls else None
+            return cls(listening(config.tls), listening(config.admin.tls), endpoints, picker)
         except TlsError as error:
             raise SetupError(f"TLS: {error}.") from None
 
@@ -100,10 +107,13 @@ class HttpWorker:
         self.threads = Threads(config.timeouts.tokenize)
         self.token_cache = TokenCache(config.limits.token_cache // config.workers)
         self.relay = Relay(scheduler, clock)
-        self.listener = Listener(scheduler, self.relay, clock)
+        self.reception = Reception(scheduler, clock)
+        self.listener = Listener(self.reception, self.relay)
         self._scheduler = scheduler
         self._clock = clock
         self._http: HttpServer | None = None
+        self._picker: PickerServer | None = None
+        self._picker_pem: PemFiles | None = None
         self._tasks = Tasks()
         self._loaded: dict[object, PromptReader] = {}
 
@@ -126,17 +136,21 @@ class HttpWorker:
         timeouts = intake.config.timeouts
         self.threads.timeout_s = timeouts.tokenize
         self.relay.configure(intake.config, certificates.endpoints)
-        self.listener.intake = intake
+        self.reception.configure(intake)
+        self._picker_pem = certificates.picker
         if self._http is None:
             self._http = HttpServer(self.listener.handle, timeouts.client, certificates.public)
         self._http.client_timeout_s, self._http.ssl = timeouts.client, certificates.public
 
-    async def serve(self, listener: socket.socket) -> None:
+    async def serve(self, listener: socket.socket, picker_address: HostPort | None) -> None:
+        """Raises `SetupError`."""
         assert self._http is not None
         if (provider := await asyncio.to_thread(open_provider)) is not None:
-            from adp_router.proxy.spans import Tracing
+            from adp_router.request.spans import Tracing
 
-            self.relay.tracing = Tracing(provider, self._clock)
+            self.reception.tracing = Tracing(provider, self._clock)
+        if picker_address is not None:
+            await self._serve_picker(picker_address)
         await self._http.start(listener)
         for loop in (self.relay.keep_sweeping, self.relay.keep_reviewing, partial(watch_lag, self._report)):
             self._tasks.keep(loop)
@@ -144,27 +158,40 @@ class HttpWorker:
     async def drain(self) -> int:
         """Take no more connections, and wait for the requests to end. Gives how many are left at the deadline."""
         assert self._http is not None
-        listener = self.listener
+        reception, drain_s = self.reception, self.reception.intake.config.timeouts.drain
         self._http.stop_accepting()
-        listener.drain()
+        if self._picker is not None:
+            self._picker.stop_accepting(drain_s)
+        self.listener.drain()
         with suppress(TimeoutError):
-            await asyncio.wait_for(listener.drained.wait(), listener.intake.config.timeouts.drain)
-        return listener.active
+            await asyncio.wait_for(reception.drained.wait(), drain_s)
+        return reception.active
 
     async def close(self) -> None:
         if self._http is not None and self._tasks:
             self.listener.end_all()
             with suppress(TimeoutError):
-                await asyncio.wait_for(self.listener.drained.wait(), _LAST_WORDS_S)
+                await asyncio.wait_for(self.reception.drained.wait(), _LAST_WORDS_S)
             await self._http.close()
+        if self._picker is not None:
+            await self._picker.close()
         await self._tasks.close()
         self.relay.close()
         self.threads.close()
-        if self.relay.tracing is not None:
-            await asyncio.to_thread(close_provider, self.relay.tracing.provider)
+        if self.reception.tracing is not None:
+            await asyncio.to_thread(close_provider, self.reception.tracing.provider)
+
+    async def _serve_picker(self, address: HostPort) -> None:
+        from adp_router.extproc.server import PickerServer
+
+        self._picker = PickerServer(self.reception.intake.config, self.reception, lambda: self._picker_pem)
+        try:
+            await self._picker.start(address)
+        except RuntimeError:
+            raise SetupError(f"gRPC cannot listen on {address}; its reason is above", ("extproc",)) from None
 
     def _report(self, lag_s: float) -> None:
-        self._scheduler.report(Vitals(lag_s, self.token_cache.used_bytes, self.relay.buffers.used_bytes))
+        self._scheduler.report(Vitals(lag_s, self.token_cache.used_bytes, self.reception.buffers.used_bytes))
 
     async def _load_reader(self, pool: PoolConfig, at: int) -> PromptReader:
         remote = partial(self._scheduler.tokenize, pool.name)

@@ -3,9 +3,10 @@
 import asyncio
 from dataclasses import dataclass, field
 from itertools import count
+from typing import TYPE_CHECKING
 
 from adp_router.messages.errors import RefusedError
-from adp_router.messages.placement import PlacementRequest
+from adp_router.messages.placement import Gateway, PlacementRequest
 from adp_router.messages.record import RequestRecord
 from adp_router.messages.results import Outcome
 from adp_router.peer.headers import FromPeer
@@ -15,12 +16,16 @@ from adp_router.request.headers import Headers, RawHeaders
 from adp_router.request.responses import Sealer, StoredSealer
 from adp_router.request.rewriting import Rewriter
 from adp_router.request.routes import Route
-from adp_router.request.tenants import Tenant
+from adp_router.request.tenants import Origin, Tenant
 from adp_router.request.usage import UsageRemover
+
+if TYPE_CHECKING:
+    from adp_router.request.spans import RequestSpans
 
 KEYS = count()
 """Name requests to the scheduler."""
 _PLAIN = Route()
+_UNKNOWN = Origin(None)
 
 
 @dataclass(slots=True, eq=False)
@@ -33,8 +38,10 @@ class RequestContext:
     target: str
     raw_headers: RawHeaders
     route: Route = _PLAIN
-    remote: str | None = None
-    """The client's address."""
+    origin: Origin = _UNKNOWN
+    gateway: Gateway | None = None
+    """Set if a gateway will send it, and not the router."""
+    spans: "RequestSpans | None" = None
     key: int = field(default_factory=KEYS.__next__)
     task: asyncio.Task[object] | None = None
     interruption: RefusedError | None = None

@@ -9,11 +9,15 @@ from adp_router.peer.headers import OURS
 
 RawHeaders = Sequence[tuple[bytes, bytes]]
 
+MAX_HEADER_BYTES = 32 * 1024
+MAX_HEADERS = 128
 HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer transfer-encoding "
     b"upgrade".split()
 )
 REQUEST_ID = b"x-request-id"
+OURS_IN_REPLIES = frozenset({REQUEST_ID, b"request-id"})
+"""With those that start with `OURS`, the headers of a reply that the router sets in place of the engine's."""
 PIN, STRICT = b"x-data-parallel-rank", b"x-data-parallel-strict"
 ENGINES_CONVERSATIONS = (b"x-session-id", b"x-correlation-id", b"x-session-affinity", b"x-multi-turn-session-id")
 """Those that TensorRT-LLM reads too."""
@@ -64,6 +68,11 @@ def named_by_connection(value: bytes | None) -> frozenset[bytes]:
 
 def values_of(raw: RawHeaders, name: bytes) -> list[bytes]:
     return [value for key, value in raw if key.lower() == name]
+
+
+def text_of(raw: RawHeaders, name: bytes) -> str | None:
+    """Of the first header with that name."""
+    return next((value.decode(errors="surrogateescape") for value in values_of(raw, name)), None)
 
 
 def bearer_token(raw: RawHeaders) -> bytes:

@@ -76,7 +76,7 @@ class Intake:
         elif self.tenants is not None and context.route.tenancy is Tenancy.NO_KEY:
             context.headers = isolation.confine_preflight(context.raw_headers)
         elif self.tenants is not None:
-            self.confine(context, self.tenants.identify(context.raw_headers, context.remote))
+            self.confine(context, self.tenants.identify(context.raw_headers, context.origin))
 
     def confine(self, context: RequestContext, tenant: Tenant) -> None:
         """Raises `RefusedError`."""
@@ -116,13 +116,14 @@ class Intake:
                 await self._scheduler.find_adapters()  # also for another tenant's, or the time would give it away
                 body = await self._read_from_client(context, body)
         wanted = context.wanted
-        wanted.is_errand = context.api is None and context.route.way is Way.ERRAND
+        wanted.is_errand, wanted.gateway = context.api is None and context.route.way is Way.ERRAND, context.gateway
         if BARRED in context.headers.read:
             bars = frozenset(context.headers.read[BARRED].decode(errors="replace").split(",")[:_MAX_BARS])
             wanted.barred_engines |= bars if peer is None else legacy.completed_bars(peer.choice, wanted.route, bars)
         context.record.prompt_tokens = wanted.prompt.length
         wants_usage = self._pools[wanted.pool].request_usage and context.api in (Api.CHAT, Api.COMPLETIONS)
-        if wants_usage and (spliced := ask_for_usage(body)) is not None:
+        can_remove_it = context.gateway is None or context.gateway.shows_body
+        if wants_usage and can_remove_it and (spliced := ask_for_usage(body)) is not None:
             body, context.removes_usage = spliced, True
         context.body = body
 
@@ -138,7 +139,7 @@ class Intake:
         record, peer = context.record, context.peer
         pool = self._resolve(peer.model, record).pool if peer and peer.model and len(self._pools) > 1 else ANY_POOL
         context.wanted = wanted = PlacementRequest(pool, Prompt.unread(Scope(""), 0), record.id, record.route)
-        wanted.is_errand, wanted.choice = True, None if peer is None else peer.choice
+        wanted.is_errand, wanted.choice, wanted.gateway = True, None if peer is None else peer.choice, context.gateway
         if context.route.names_response:
             wanted.previous_response = responses.id_in(context.target)
 

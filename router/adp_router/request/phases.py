@@ -37,6 +37,8 @@ async def serve(
             await scheduler.admit(key, tenant.name, tenant.allowance)
         context.body = await transport.receive() if context.route.has_body else b""
         received_s = clock()
+        if context.spans is not None and context.route.has_body:
+            context.spans.received()
         await intake.read(context)
         record.read_s = clock() - record.arrived_s
         while not results or (context.body is not None and _tries_again(context, results, intake)):
@@ -48,6 +50,8 @@ async def serve(
                     record.placed(placement, clock() - received_s)
                 else:
                     intake.follow_errand(context, placement.errand_pool, placement.leases[0].rank_id)
+                if context.spans is not None:
+                    context.spans.placed()
                 await transport.send(placement)
             except RefusedError:
                 if not results:

@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from ipaddress import IPv6Address, ip_address
 from typing import NamedTuple
@@ -11,9 +12,18 @@ from adp_router.config.tenants import Allowance, TenantsConfig
 from adp_router.messages.errors import RefusedError
 from adp_router.request.headers import RawHeaders, bearer_token, values_of
 
+FAIRNESS_IDS = (b"x-llm-d-inference-fairness-id", b"x-gateway-inference-fairness-id")
+OBJECTIVES = (b"x-llm-d-inference-objective", b"x-gateway-inference-objective")
 _NAME = re.compile(rb"[!-+\--~]{1,128}")  # no comma, with which proxies join repeated headers
 _ABSENT = b"\xff" * 8
 _SEAL_CHARS = 24
+
+
+class Origin(NamedTuple):
+    """Who has connected to the router: the client, or a gateway."""
+
+    address: str | None
+    is_ext_proc: bool = False
 
 
 class Tenant(NamedTuple):
@@ -56,19 +66,21 @@ class Tenants:
         self._gateway_tokens = {_digest(token.encode()) for token in (config.gateway.tokens if config.gateway else ())}
         self._private_adapters = {adapter for entry in config.keys for adapter in entry.adapters}
 
-    def identify(self, headers: RawHeaders, remote: str | None) -> Tenant:
+    def identify(self, headers: RawHeaders, origin: Origin) -> Tenant:
         """Raises `RefusedError`."""
         gateway = self._config.gateway
         keys = [_digest(key) for key in (bearer_token(headers), *values_of(headers, b"x-api-key")[:1]) if key]
-        names = [] if gateway is None else values_of(headers, gateway.header.lower().encode())
-        if gateway is not None and names and self._is_gateway(remote, keys):
-            if len(names) > 1 or not _NAME.fullmatch(names[0]):
-                raise RefusedError(400, "invalid_tenant", f"The header {gateway.header} does not hold one name.")
-            return self.named(names[0].decode())
-        for key in keys:
-            if key in self._of_key:
-                return self._of_key[key]
-        raise RefusedError(401, "invalid_api_key", "The request has no valid API key.")
+        if gateway is None or not self._is_gateway(origin.address, keys):
+            return self._holder_of(keys)
+        is_open_to_llm_d = origin.is_ext_proc and "header" not in gateway.model_fields_set
+        name = _one_name(headers, (gateway.header.encode(), *(FAIRNESS_IDS if is_open_to_llm_d else ())))
+        tenant = self._holder_of(keys) if name is None else self.named(name)
+        if (
+            gateway.objectives
+            and (priority := gateway.objectives.get(_one_name(headers, OBJECTIVES) or "")) is not None
+        ):
+            return tenant._replace(allowance=tenant.allowance.model_copy(update={"priority": priority}))
+        return tenant
 
     def named(self, name: str) -> Tenant:
         return self._listed.get(name) or Tenant(name, self._config.defaults, frozenset(), self._secrets)
@@ -76,6 +88,12 @@ class Tenants:
     def may_use(self, tenant: Tenant, model: str | None) -> bool:
         """An adapter that some tenant lists is for those that list it."""
         return model not in self._private_adapters or model in tenant.adapters
+
+    def _holder_of(self, keys: list[bytes]) -> Tenant:
+        for key in keys:
+            if key in self._of_key:
+                return self._of_key[key]
+        raise RefusedError(401, "invalid_api_key", "The request has no valid API key.")
 
     def _is_gateway(self, remote: str | None, keys: list[bytes]) -> bool:
         """By every proof that is configured."""
@@ -90,6 +108,16 @@ class Tenants:
             if any(address in network for network in gateway.networks):
                 return True
         return not gateway.networks
+
+
+def _one_name(headers: RawHeaders, in_order: Sequence[bytes]) -> str | None:
+    """In the first of these headers that is there."""
+    for header in in_order:
+        if names := values_of(headers, header):
+            if len(names) > 1 or not _NAME.fullmatch(names[0]):
+                raise RefusedError(400, "invalid_tenant", f"The header {header.decode()} does not hold one name.")
+            return names[0].decode()
+    return None
 
 
 def _digest(key: bytes) -> bytes:

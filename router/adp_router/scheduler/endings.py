@@ -54,6 +54,12 @@ class Endings:
     def settle(self, attempts: Attempts, last: Job, outcome: Outcome, now_s: float) -> None:
         """`last` is the attempt's present job."""
         dispatcher, prefill = attempts.pool.dispatcher, attempts.prefill
+        if outcome.unseen_for_s is not None and last.lease is not None:
+            if outcome.result is Result.SERVED and not last.is_forwarded:
+                attempts.pool.outliers.served(last.lease.rank, now_s)
+            attempts.pool.unseen.end(last, outcome.unseen_for_s, now_s)
+            attempts.job = None
+            return
         job = last if prefill is None else attempts.ended_by(outcome)
         if job.lease is not None and outcome.result is Result.SERVED:
             self._note_served(attempts, job, job.lease, outcome, now_s)

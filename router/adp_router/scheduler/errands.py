@@ -51,6 +51,8 @@ class Errand:
                 if first.rank.outage in _UNANSWERING:
                     raise RefusedError(503, "no_healthy_rank", "The engine that stores this response is down.")
                 stops = [first, *(stop for stop in stops if stop.rank.server is not first.rank.server)]
+        if request.gateway is not None:
+            stops = [stop for stop in stops if request.gateway.allows(stop.rank.endpoint.destination)]
         if not stops:
             raise nowhere()
         self._stops = deque(stops)

@@ -4,6 +4,7 @@ from adp_policies.legs import Leg
 from adp_router.config.releases import ignores_pin
 from adp_router.dispatch.jobs import Job
 from adp_router.dispatch.pairs import decode_leg
+from adp_router.fleet.ranks import Rank
 from adp_router.messages.errors import RefusedError
 from adp_router.messages.placement import Placement, RankLease
 from adp_router.observe.requests import RequestTelemetry
@@ -38,6 +39,34 @@ def grant_decode(attempts: Attempts, job: Job, telemetry: RequestTelemetry, now_
     return _grant(attempts, job, telemetry)
 
 
+def grant_moved(attempts: Attempts, destination: str, now_s: float) -> RankLease | None:
+    """The request has kept its pin, which may mean a rank of the endpoint that it went to."""
+    pool, job = attempts.pool, attempts.job
+    assert job is not None
+    assert job.lease is not None
+    ranks = [rank for rank in pool.fleet.ranks if str(rank.endpoint.destination) == destination]
+    if not ranks:
+        pool.dispatcher.release(job, None, now_s)
+        attempts.job = None
+        return None
+    pin = _pin_of(job.lease.rank)
+    rank = next((rank for rank in ranks if _pin_of(rank) == pin), ranks[0])
+    attempts.job = job = pool.dispatcher.move(job, rank, now_s)
+    assert job.lease is not None
+    del job.lease.verdict
+    return RankLease(
+        rank.id, pool.address_of(rank.endpoint), pin, rank.remote_id, job.lease.matched_tokens, 0, 0.0, 0.0
+    )
+
+
+def _pin_of(rank: Rank) -> int | None:
+    endpoint = rank.endpoint
+    if endpoint.is_sidecar:
+        return rank.number
+    number = endpoint.first_rank + rank.number
+    return number if number or len(endpoint.ranks) > 1 else None
+
+
 def _grant(attempts: Attempts, job: Job, telemetry: RequestTelemetry) -> RankLease:
     pool, lease = attempts.pool, job.lease
     assert lease is not None
@@ -53,12 +82,10 @@ def _grant(attempts: Attempts, job: Job, telemetry: RequestTelemetry) -> RankLea
     if not job.follows_prefill:
         attempts.why, attempts.held_s = why, lease.verdict.held_s
     del lease.verdict  # the telemetry keeps it within a budget, and a lease may last for minutes
-    is_sidecar = endpoint.is_sidecar
-    number = rank.number if is_sidecar else endpoint.first_rank + rank.number
     return RankLease(
         rank.id,
         pool.address_of(endpoint),
-        number if is_sidecar or number or len(endpoint.ranks) > 1 else None,
+        _pin_of(rank),
         rank.remote_id,
         matched,
         job.ticket,

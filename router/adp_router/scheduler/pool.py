@@ -24,6 +24,7 @@ from adp_router.dispatch.jobs import Job, Lease
 from adp_router.engines.client import CallError, Client
 from adp_router.engines.registry import ENGINES
 from adp_router.experiments.shadow import Shadow
+from adp_router.fleet.destinations import destination_in, follow_name
 from adp_router.fleet.drains import Drains
 from adp_router.fleet.feeds import Feeds
 from adp_router.fleet.fleet import Fleet
@@ -44,6 +45,7 @@ from adp_router.prompts.apis import Api
 from adp_router.scheduler.pausing import PauseQueue
 from adp_router.scheduler.queue import Queue
 from adp_router.scheduler.trials import Trial, terms_of
+from adp_router.scheduler.unseen import UnseenLeases
 from adp_router.telemetry.metrics import Metrics
 from adp_router.telemetry.tasks import Tasks
 
@@ -83,11 +85,13 @@ class Pool:
         self._table: RankTable | None = None
         self._addresses: dict[Endpoint, Address] = {}
         self.fleet = fleet = Fleet(config, shared.table, shared.clock)
+        fleet.may_pair = settings.extproc is None
         fleet.watchers.append(self._addresses.clear)
         self.dispatcher = Dispatcher(fleet, Random())
         self.prober = Prober(fleet, shared.session, shared.router_id, shared.metrics, shared.clock)
         self.queue = Queue(self.dispatcher, self.prober, settings.limits.queue, settings.timeouts.queue, shared.clock)
         self.paused = PauseQueue(fleet, self.dispatcher.paused)
+        self.unseen = UnseenLeases(self.dispatcher)
         self.audit = Audit(fleet, shared.metrics)
         self.outliers = OutlierDetector(fleet, settings.health, self._count_ejection)
         self.silence = SilenceDetector(fleet, self.outliers)
@@ -165,9 +169,20 @@ class Pool:
 
     def address_of(self, endpoint: Endpoint) -> Address:
         address = self._addresses.get(endpoint)
-        if address is None or address.peer_token != endpoint.peer_token:
+        if (
+            address is None
+            or address.peer_token != endpoint.peer_token
+            or address.destination is not endpoint.destination
+        ):
             config = endpoint.config
-            address = Address(config.url, config.api_key, config.tls_in_use, endpoint.is_sidecar, endpoint.peer_token)
+            address = Address(
+                config.url,
+                config.api_key,
+                config.tls_in_use,
+                endpoint.is_sidecar,
+                endpoint.peer_token,
+                endpoint.destination,
+            )
             self._addresses[endpoint] = address
         return address
 
@@ -202,7 +217,8 @@ class Pool:
     def review_health(self) -> None:
         self.outliers.tick()
         self.transfers.tick()
-        self.silence.tick(job for job in self.dispatcher.leased if job.front is None and not job.is_forwarded)
+        own = (job for job in self.dispatcher.leased if job.front is None)
+        self.silence.tick(job for job in own if job.is_seen and not job.is_forwarded)
 
     async def tokenize(self, api: Api, body: dict[str, Any]) -> Sequence[int]:
         if not (answering := self.answering):
@@ -228,7 +244,7 @@ class Pool:
             endpoint = known.get((_identity(config), incarnation))
             if endpoint is None:
                 endpoint = fleet.new_endpoint(config)
-                endpoint.incarnation = incarnation
+                endpoint.incarnation, endpoint.destination = incarnation, destination_in(config.url)
                 endpoint.outage = Outage.ADDED if fleet.is_ready and not self._is_looking else Outage.STARTING
             endpoint.config = config
             endpoint.ssl = None if config.tls_in_use is None else self._contexts[config.tls_in_use]
@@ -259,7 +275,9 @@ class Pool:
                     monitor.watch_load,
                     monitor.watch_table if endpoint.is_sidecar else monitor.watch_lockstep,
                 )
-                self._watching[endpoint] = [*map(self._tasks.keep, loops)]
+                is_to_look_up = self._settings.extproc is not None and endpoint.destination is None
+                look_ups = [partial(follow_name, endpoint)] if is_to_look_up else []
+                self._watching[endpoint] = [*map(self._tasks.keep, look_ups), *map(self._tasks.keep, loops)]
 
     def _is_in_use(self, endpoint: Endpoint) -> bool:
         return any(job.lease is not None and job.lease.rank.endpoint is endpoint for job in self.dispatcher.leased)
@@ -284,6 +302,8 @@ class Pool:
             await asyncio.sleep(_TICK_S)
             self.audit.tick(self._shared.clock())
             self.review_health()
+            if self.unseen.end_due(self._shared.clock()):
+                self.queue.wake()
             if (chunks := self.fleet.stores.chunks) is not None:
                 chunks.directory.compact()
 

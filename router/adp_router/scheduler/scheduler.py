@@ -26,7 +26,7 @@ from adp_router.scheduler.adapter_search import AdapterSearch
 from adp_router.scheduler.attempts import Attempts
 from adp_router.scheduler.endings import Endings
 from adp_router.scheduler.errands import Errand
-from adp_router.scheduler.grants import grant_decode, placement_of
+from adp_router.scheduler.grants import grant_decode, grant_moved, placement_of
 from adp_router.scheduler.models import list_models
 from adp_router.scheduler.origins import Origins
 from adp_router.scheduler.pool import Pool
@@ -129,9 +129,16 @@ class Scheduler(Pools):
         pool.queue.wake()
         return lease
 
+    async def move(self, key: int, destination: str) -> RankLease | None:
+        attempts = self._attempts[key]
+        lease = grant_moved(attempts, destination, self._clock())
+        attempts.pool.queue.wake()
+        return lease
+
     def first_token(self, key: int) -> None:
         attempts = self._attempts[key]
-        assert attempts.job is not None
+        if attempts.job is None:  # a gateway has sent it out of the pool
+            return
         self._endings.first_token(attempts, attempts.job, self._clock())
         if self.config.record is None:  # a stream may last for minutes, and only the recorder needs other keys
             attempts.job.prompt.shed_tokens()
@@ -153,6 +160,7 @@ class Scheduler(Pools):
         if attempts is not None and attempts.failures:
             retry = self.config.retry
             had_no_retry = attempts.has_failed_midway or retry.attempts == 1 or not retry.burst
+            had_no_retry |= attempts.request.gateway is not None
             attempts.pool.outliers.weigh(attempts.failures, had_no_retry=had_no_retry)
         if record is not None and attempts is not None and record.cached_tokens is None:
             record.cached_tokens = attempts.cached_tokens
@@ -205,6 +213,8 @@ class Scheduler(Pools):
             priority=request.priority,
             share=request.share,
         )
+        if request.gateway is not None and not request.gateway.shows_tokens:
+            job.streams = job.is_seen = False
         if request.choice is not None:
             self._follow_choice(pool.fleet, job, request.choice)
         elif request.pin is not None:

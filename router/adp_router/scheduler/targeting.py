@@ -12,7 +12,7 @@ from adp_router.fleet.ranks import Endpoint, Rank, Server
 from adp_router.fleet.roles import Split, bootstrap_of
 from adp_router.health.outliers import Failure, OutlierDetector
 from adp_router.messages.errors import RefusedError
-from adp_router.messages.placement import FrontChoice, Pairing, PlacementRequest
+from adp_router.messages.placement import FrontChoice, Gateway, Pairing, PlacementRequest
 from adp_router.messages.results import RULES, Result, Retry
 from adp_router.peer import legacy
 
@@ -95,16 +95,20 @@ def target(
     servers, scope = list(fleet.servers), request.prompt.scope
     if request.barred_engines:
         servers = _isolating(fleet, request.barred_engines, job.pin if job.strict else None)
+    if request.gateway is not None:
+        servers = _reached(fleet, request.gateway, servers, job.pin if job.strict else None)
     if scope.adapter is not None and may_choose:
         is_declared = scope.adapter in fleet.config.adapters
         servers = [server for server in servers if server.adapters.get(scope.adapter, is_declared)] or servers
         if request.choice is not None and job.pin is not None and job.pin.server not in servers:
             job.pin, job.strict = None, False
     lacking = outliers.missing.get((request.route, scope.adapter or scope.model), ())
-    if len(servers) == len(fleet.servers) and not failures and not lacking:
+    if len(servers) == len(fleet.servers) and not failures and not lacking and fleet.entries is None:
         return
     allowed = set(servers)
     ranks = [rank for rank in fleet.ranks if rank.server in allowed]
+    if fleet.entries is not None:
+        ranks = _among(fleet.entries, ranks)
     if failures:
         ranks = _for_retry(fleet, job, ranks, failures)
     if lacking:
@@ -137,6 +141,22 @@ def _isolating(fleet: Fleet, bars: frozenset[str], pin: Rank | None) -> list[Ser
         message = "No engine of this model keeps tenants' caches apart on this route. See tenants.allow_unsalted."
         raise RefusedError(403, "isolation_unavailable", message)
     return servers
+
+
+def _reached(fleet: Fleet, gateway: Gateway, servers: list[Server], pin: Rank | None) -> list[Server]:
+    servers = [server for server in servers if gateway.allows(fleet.servers[server].destination)]
+    if not servers or (pin is not None and pin.server not in servers):
+        if gateway.subset is None:
+            raise nowhere()
+        raise RefusedError(503, "no_healthy_rank", "No endpoint that the gateway allows can serve the request.")
+    return servers
+
+
+def _among(entries: frozenset[Rank], ranks: list[Rank]) -> list[Rank]:
+    if not entries:
+        problem = "This model's servers split prefill from decode, and an endpoint picker cannot run both legs"
+        raise RefusedError(503, "cannot_split", f"{problem}. Put one sidecar in front of both roles.")
+    return [rank for rank in ranks if rank in entries]
 
 
 def _for_retry(fleet: Fleet, job: Job, ranks: list[Rank], failures: Sequence[Failure]) -> list[Rank]:

@@ -20,7 +20,7 @@ from adp_router.fleet.arms import owner_of
 from adp_router.fleet.fleet import Fleet
 from adp_router.fleet.ranks import Rank
 from adp_router.messages.placement import PlacementRequest
-from adp_router.messages.record import RequestRecord
+from adp_router.messages.record import UNSEEN, RequestRecord
 from adp_router.messages.results import Outcome
 from adp_router.prompts.apis import Api
 from adp_router.telemetry.metrics import Metrics
@@ -88,7 +88,9 @@ class Trial:
     def finish(self, entry: Entry, record: RequestRecord | None, now_s: float) -> None:
         seen = None
         if record is not None:
-            record.arm, seen = entry.arm, _observe(entry, record)
+            record.arm = entry.arm
+        if record is not None and record.ended_by not in UNSEEN:
+            seen = _observe(entry, record)
             self._count(entry, seen)
         entry.experiment.end(entry.arm, entry.conversation, entry.arrived_s, seen if entry.is_measured else None, now_s)
 

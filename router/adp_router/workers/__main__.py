@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import uvloop
 
 from adp_router.config.schema import Config
+from adp_router.config.values import HostPort
 from adp_router.messages.catalog import Catalog
 from adp_router.proxy.worker import HttpWorker
 from adp_router.workers.channel import Channel
@@ -41,10 +42,10 @@ class _Worker:
     def take_catalog(self, catalog: Catalog) -> None:
         self._scheduler.catalog = catalog
 
-    async def serve(self) -> None:
+    async def serve(self, picker_address: HostPort | None) -> None:
         assert self._http_worker is not None
         gc.freeze()
-        await self._http_worker.serve(self._listener)
+        await self._http_worker.serve(self._listener, picker_address)
 
     async def drain(self) -> int:
         assert self._http_worker is not None

@@ -40,6 +40,9 @@ class RemoteScheduler:
     async def place_decode(self, key: int, *, transfers: bool) -> RankLease | None:
         return cast(RankLease | None, await self.channel.call("place_decode", key, transfers))
 
+    async def move(self, key: int, destination: str) -> RankLease | None:
+        return cast(RankLease | None, await self.channel.call("move", key, destination))
+
     def first_token(self, key: int) -> None:
         self.channel.send("first_token", key)
 
@@ -80,6 +83,7 @@ class WorkerSession:
             "place": self._place,
             "prefilled": lambda key, outcome: scheduler.prefilled(self._own(key), outcome),
             "place_decode": lambda key, transfers: scheduler.place_decode(self._own(key), transfers=transfers),
+            "move": lambda key, destination: scheduler.move(self._own(key), destination),
             "first_token": lambda key: scheduler.first_token(self._own(key)),
             "settle": lambda key, outcome: scheduler.settle(self._own(key), outcome),
             "review": self._review,

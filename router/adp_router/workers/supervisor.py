@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from adp_router.config.schema import Config
+from adp_router.config.values import HostPort
 from adp_router.proxy.worker import SetupError
 from adp_router.scheduler.scheduler import Scheduler
 from adp_router.telemetry.tasks import Tasks
@@ -26,11 +27,17 @@ class WorkerSupervisor:
     """As for an HTTP worker, `prepare` does all that can fail, and `apply` follows it. Hold `changing` around both."""
 
     def __init__(
-        self, scheduler: Scheduler, listener: socket.socket, config: Config, peer_tokens: Sequence[str]
+        self,
+        scheduler: Scheduler,
+        listener: socket.socket,
+        picker_address: HostPort | None,
+        config: Config,
+        peer_tokens: Sequence[str],
     ) -> None:
         self.changing = asyncio.Lock()
         self._scheduler = scheduler
         self._listener = listener
+        self._picker_address = picker_address
         self._settings = self._prepared = config, peer_tokens
         self._channels: dict[int, Channel] = {}
         """Of the workers that serve."""
@@ -138,7 +145,7 @@ class WorkerSupervisor:
         channel.send("take_catalog", self._scheduler.catalog)
         channel.send("apply")
         self._channels[slot] = channel
-        await channel.call("serve")
+        await channel.call("serve", self._picker_address)
 
     async def _watch(self, channel: Channel) -> None:
         while channel.has_heard and not channel.closed.is_set():
