@@ -24,7 +24,7 @@ from .calls import BenchError
 from .processes import LOAD_CORE, ROUTER_CORE
 from .profiling import profile
 from .report import Options, Table
-from .routers import ROUTERS, RUST_PEERS, TOOLS, find_nginx, tool
+from .routers import ENVOY, PICKERS, ROUTERS, RUST_PEERS, TOOLS, envoy_binary, find_nginx, tool
 from .traffic import WORKLOADS, Writer
 
 Benchmark = Callable[[Writer, Options], Awaitable[Table]]
@@ -43,7 +43,12 @@ _BENCHMARKS: dict[str, Benchmark] = {
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("scripts/bench", description="Measure the router beside its peers.")
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: all of {', '.join(_BENCHMARKS)}")
-    parser.add_argument("--only", action="append", choices=ROUTERS, help="run this router; may be repeated")
+    parser.add_argument(
+        "--only",
+        action="append",
+        choices=ROUTERS,
+        help="run this router; may be repeated. Those with Envoy run only if named",
+    )
     parser.add_argument("--quick", action="store_true", help="an eighth of the work, in two rounds")
     parser.add_argument("--rounds", type=int, help="turns for each router; default: 5")
     parser.add_argument("--clients", type=int, default=16, help="requests in flight for CPU time; default: 16")
@@ -64,7 +69,11 @@ def _arguments() -> argparse.Namespace:
 
 
 def _set_up(arguments: argparse.Namespace) -> tuple[Options, Table]:
-    routers = [name for name in ROUTERS if name in (arguments.only or ROUTERS)]
+    with_envoy = {*PICKERS, ENVOY}
+    routers = [name for name in ROUTERS if name in (arguments.only or ROUTERS.keys() - with_envoy)]
+    if with_envoy.intersection(routers) and not arguments.profile:
+        with suppress(BenchError):
+            envoy_binary()
     for name in RUST_PEERS:
         if name in routers and not arguments.profile:
             with suppress(BenchError):  # each table reports it

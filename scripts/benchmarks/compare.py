@@ -15,7 +15,7 @@ from .calls import BenchError, Call, UnsupportedError
 from .load import Client
 from .processes import Router
 from .report import Cell, Options, Table
-from .routers import OURS, RUST_PEERS
+from .routers import OURS, PICKERS, RUST_PEERS
 from .stubs import Stubs
 from .traffic import WORKLOADS, Request, Traffic, Workload, Writer
 
@@ -33,6 +33,7 @@ class Runner:
     router: Router
     label: str
     cpu_us: list[float] = field(default_factory=list)
+    gateway_cpu_us: list[float] = field(default_factory=list)
     times_s: list[float] = field(default_factory=list)
     when_warm: Counter[str] = field(default_factory=Counter)
 
@@ -71,9 +72,10 @@ class Contest:
             gc.collect()
             for runner in self.in_turn(heat):
                 with self.judging(runner):
-                    before_s = runner.router.cpu_s()
+                    before_s, gateway_s = runner.router.cpu_s(), runner.router.gateway_cpu_s()
                     await runner.router.send(together, options.clients)
                     runner.cpu_us.append((runner.router.cpu_s() - before_s) / units * 1e6)
+                    runner.gateway_cpu_us.append((runner.router.gateway_cpu_s() - gateway_s) / units * 1e6)
             for runner in self.in_turn(heat):
                 with self.judging(runner):
                     runner.times_s += await runner.router.send(one_by_one, 1, workload.per_event)
@@ -105,6 +107,8 @@ class Contest:
         requests, exact = since["adp_requests_total"], since["adp_predictions_total:exact"]
         fallbacks, unanswered = since["adp_fallbacks_total"], since["adp_probe_failures_total"]
         summary = f"{exact} of {requests} predictions exact, {fallbacks} fallbacks, {unanswered} probes unanswered"
+        if PICKERS.get(runner.label) == "NONE":  # it sees no usage to set its predictions against
+            exact, summary = requests, f"{requests} requests, {fallbacks} fallbacks, {unanswered} probes unanswered"
         uninformed = fallbacks + unanswered / len(runner.router.stubs.ports)
         if metrics["adp_audit_drift"] or exact < _LEAST_EXACT * requests or uninformed > _MOST_UNINFORMED * requests:
             raise BenchError(f"it did not route by its probes: {summary}")
@@ -130,12 +134,14 @@ async def compare(workload: Workload, writer: Writer, options: Options) -> Table
         runners = [runner for runner in contest.runners if runner is not direct]
         peers = [runner for runner in runners if runner.label in RUST_PEERS]
         best = min(peers, key=lambda runner: fmean(runner.cpu_us), default=None)
+        has_gateway = any(runner.router.gateway_pid for runner in runners)
         for runner in runners:
             p50, p99 = np.percentile(runner.times_s, (50, 99)) - np.percentile(direct.times_s, (50, 99))
             contest.table.rows.append(
                 {
                     "Router": runner.label,
                     "CPU µs": fmean(runner.cpu_us),
+                    **({"Of it, Envoy's": fmean(runner.gateway_cpu_us) or None} if has_gateway else {}),
                     **(_ratio_cells(runner.cpu_us, best.cpu_us, best.label) if best else {}),
                     "Target": workload.most_ratio if best and runner.label == OURS else None,
                     "Added p50 ms": float(p50) * 1000,

@@ -39,6 +39,7 @@ class Router:
         self.ready_s = 0.0
         self.holdings: Holdings = {}
         self.pids: list[int] = []
+        self.gateway_pid: int | None = None
         self._admin_url: str | None = None
 
     @classmethod
@@ -52,6 +53,7 @@ class Router:
         began_s = time.perf_counter()
         for program in programs:
             router.pids.append(await launch(stack, program, folder, {ROUTER_CORE}))
+            router.gateway_pid = router.pids[-1] if program.is_gateway else None
         router.ready_s = time.perf_counter() - began_s
         for member in router._processes():
             for listener in member.net_connections("tcp"):
@@ -65,6 +67,10 @@ class Router:
 
     def cpu_s(self) -> float:
         return sum(process_cpu_s(process.pid) for process in self._processes())
+
+    def gateway_cpu_s(self) -> float:
+        """A part of `cpu_s`."""
+        return 0.0 if self.gateway_pid is None else process_cpu_s(self.gateway_pid)
 
     def memory_mb(self) -> float:
         return sum(process.memory_info().rss for process in self._processes()) / 1e6

@@ -1,7 +1,6 @@
 """Each set-up through `init`, `doctor` and `serve`, with the configuration just as `init` wrote it."""
 
 import json
-from dataclasses import replace
 from itertools import pairwise
 from random import Random
 
@@ -10,8 +9,8 @@ import pytest
 from adp_router.sim.simulator.inputs import load_fleet
 from tests.engines_real.agents import ClaudeCode, Codex
 from tests.engines_real.processes import Router, fetch, run, total, wait_for
-from tests.engines_real.setups import MODEL, SETUPS
-from tests.engines_real.traffic import SYSTEM, Chat, asked, connect, exact, summary, words
+from tests.engines_real.setups import SETUPS
+from tests.engines_real.traffic import chats, connect, exact, summary
 
 SETUP_OF_EACH = [pytest.param(name, marks=pytest.mark.engines(name=name)) for name in SETUPS]
 
@@ -73,26 +72,6 @@ def test_calibrate_writes_the_fleet_of_the_engine(setup, engine, tmp_path, repor
     assert (fleet.ranks, fleet.lockstep) == (2, setup.is_lockstep)
     assert fleet.costs.prefill_token + fleet.costs.prefill_context_token > 0
     assert "does not tell the size of its cache" not in calibrate.stderr
-
-
-def chats(rng, count):
-    """Next turns, repeats, repeats under a new salt, and old chats that come back after the caches have turned over."""
-    live, ended = [], []
-    for number in range(count):
-        draw = rng.random()
-        if len(live) < 5:
-            opening = [SYSTEM, asked(words(rng, rng.randint(150, 400))), {"role": "assistant", "content": "None."}]
-            live.append(Chat(MODEL, rng.choice([None, "red", "blue"]), rng.random() < 0.3, opening))
-            yield live[-1].add_turn(rng)
-        elif draw < 0.15 and len(ended) > 6:
-            yield ended.pop(0)
-        elif draw < 0.35:
-            yield replace(rng.choice(live), salt=f"once-{number}") if draw < 0.2 else rng.choice(live)
-        else:
-            yield (chat := rng.choice(live)).add_turn(rng)
-            if chat.turns == 4:
-                live.remove(chat)
-                ended.append(chat)
 
 
 def test_predictions_are_exact_with_salts_and_eviction(setup, router, report):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from openai import OpenAI
 
 from tests.engines_real.processes import PATIENCE_S
+from tests.engines_real.setups import MODEL
 
 BLOCK = 32
 WORDS = ("apple", "bridge", "cloud", "door", "engine", "field", "garden", "island", "market", "paper", "river")
@@ -97,6 +98,26 @@ def mixed(rng, count, live=6):
         if chats[at].turns == _TURNS:
             chats[at] = new_chat(rng)
         yield chats[at].add_turn(rng)
+
+
+def chats(rng, count):
+    """Next turns, repeats, repeats under a new salt, and old chats that come back after the caches have turned over."""
+    live, ended = [], []
+    for number in range(count):
+        draw = rng.random()
+        if len(live) < 5:
+            opening = [SYSTEM, asked(words(rng, rng.randint(150, 400))), {"role": "assistant", "content": "None."}]
+            live.append(Chat(MODEL, rng.choice([None, "red", "blue"]), rng.random() < 0.3, opening))
+            yield live[-1].add_turn(rng)
+        elif draw < 0.15 and len(ended) > 6:
+            yield ended.pop(0)
+        elif draw < 0.35:
+            yield replace(rng.choice(live), salt=f"once-{number}") if draw < 0.2 else rng.choice(live)
+        else:
+            yield (chat := rng.choice(live)).add_turn(rng)
+            if chat.turns == 4:
+                live.remove(chat)
+                ended.append(chat)
 
 
 def exact(results):

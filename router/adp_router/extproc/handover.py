@@ -4,7 +4,7 @@ from math import inf
 from urllib.parse import urlsplit
 
 from adp_router.extproc.inbound import Inbound
-from adp_router.extproc.messages import NONE
+from adp_router.extproc.messages import DUPLEX, NONE
 from adp_router.extproc.reply import Reply
 from adp_router.extproc.stream import Stream
 from adp_router.messages.bills import Delivered
@@ -104,7 +104,8 @@ class Handover:
 
     def _unseen(self, reply: Reply) -> Outcome:
         context, stream = self._context, self._stream
-        is_let_go = reply.ended_by is None and stream.clock() - stream.wrote_s < _LETS_GO_WITHIN_S
+        may_let_go = reply.is_passing or self._inbound.modes.request == DUPLEX  # Envoy does not after a buffered body
+        is_let_go = may_let_go and reply.ended_by is None and stream.clock() - stream.wrote_s < _LETS_GO_WITHIN_S
         context.record.status = reply.reply.status
         context.record.ended_by = BY_DEADLINE if is_let_go or reply.ended_by == "timeout" else BY_GATEWAY
         if reply.is_passing:

@@ -50,6 +50,8 @@ class Reply:
 
     async def take(self, kind: str, message: Message) -> None:
         """Raises `ProtocolError` and `ConnectionError`."""
+        if kind in ("response_body", "response_trailers") and self._mode != NONE and not self.is_passing:
+            raise ProtocolError("a reply has come without its headers; set response_header_mode to SEND")
         if kind == "response_body" and self._mode != NONE:
             await self._take_body(message.response_body.body, is_last=message.response_body.end_of_stream)
         elif kind == "response_headers" and not self.is_passing:
@@ -99,8 +101,6 @@ class Reply:
         context.record.rank, context.record.matched_tokens = self.lease.rank_id, self.lease.matched_tokens
 
     async def _take_body(self, body: bytes, *, is_last: bool) -> None:
-        if not self.is_passing:
-            raise ProtocolError("a reply's body has come without its headers; set response_header_mode to SEND")
         observer, had_begun, context = self.observer, self.observer.has_begun, self._context
         if body:
             observer.observe(body)
