@@ -73,7 +73,7 @@ def test_later_turns_reach_the_warm_rank_and_salts_stay_apart(written, tmp_path,
 def test_a_stream_arrives_while_the_engine_still_makes_it(written, tmp_path, mode, report):
     with gateway(tmp_path, written, mode) as (router, client):
         options = {"max_tokens": 1500, "stream": True, "extra_body": {"ignore_eos": True}}
-        with client.completions.create(model=MODEL, prompt="river", **options) as stream:
+        with client.chat.completions.create(model=MODEL, messages=[SYSTEM, asked("river")], **options) as stream:
             arrivals = [time.monotonic() for _ in zip(range(50), stream, strict=False)]
             assert sum(rank["active_requests"] for rank in router.ranks()) == 1
             assert total(router.admin_url, "adp_requests_total") == 0

@@ -5,6 +5,7 @@ import json
 import grpc
 import pytest
 
+from adp_policies.kernels import OUTPUT_TOKENS
 from tests.support.gateway import BUFFERED, DUPLEX, JSON, NONE, STREAMED, address_of, completion, header_map, picking
 from tests.support.routers import ids
 from tests.support.split_pools import await_active, last_line
@@ -191,3 +192,14 @@ async def test_replies_that_are_not_seen_do_not_make_their_rank_look_silent(engi
             router.router.scheduler.pools[0].review_health()
         await until(lambda: len(router.lines) == 3)
         assert [rank["state"] for rank in (await router.ranks()).values()] == ["up", "up"]
+
+
+async def test_the_length_of_replies_that_are_not_seen_is_guessed_from_their_time(engine):
+    async with picking(engine.url, clock=(clock := Clock())) as (router, gateway):
+        for count in range(1, 41):
+            stream = gateway.stream(DUPLEX, NONE)
+            await stream.ask(completion(stream=True, max_tokens=1000))
+            clock.now_s += 0.4  # 20 tokens, at the speed that is first assumed
+            stream.close()
+            await last_line(router, count)
+        assert 15 < router.router.scheduler.pools[0].dispatcher.latency.constants[OUTPUT_TOKENS] < 64

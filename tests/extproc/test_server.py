@@ -166,3 +166,10 @@ async def test_roles_that_only_the_router_could_join_are_refused_with_the_reason
             await until(lambda: router.router.scheduler.pools[0].fleet.entries is not None)
             reply = await gateway.ask(completion())
     assert (reply.status, reply.error_code) == (503, "cannot_split")
+
+
+async def test_the_admin_api_cannot_give_an_endpoint_a_role(engine, other):
+    async with picking(engine.url) as (router, _):
+        reply = await router.put("p", other.url, role="prefill")
+        assert (reply.status, list(await router.endpoints())) == (409, ["a"])
+    assert b"sidecar" in reply.body

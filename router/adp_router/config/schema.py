@@ -43,6 +43,10 @@ from adp_router.config.values import (
 )
 
 MAX_RANKS = 1024
+PICKER_CANNOT_PAIR = (
+    "a gateway sends each request once, so extproc cannot run a prefill leg and a decode leg; "
+    "move the roles and transfer into a sidecar, and list that here with engine: adp-router"
+)
 Dialect = Literal["vllm", "sglang", "trtllm", "llamacpp", "openai"]
 EngineName = Literal[Dialect, "adp-router"]
 _ZMQ = ("vllm", "sglang")
@@ -355,9 +359,7 @@ class Config(Settings):
     def _check_picker(self) -> Self:
         for at, pool in enumerate(self.pools if self.extproc else ()):
             if pool.declares_split:
-                problem = "a gateway sends each request once, so extproc cannot run a prefill leg and a decode leg"
-                fix = "move the roles and transfer into a sidecar, and list that here with engine: adp-router"
-                raise invalid((("pools", at), f"{problem}; {fix}"))
+                raise invalid((("pools", at), PICKER_CANNOT_PAIR))
         return self
 
     @model_validator(mode="after")

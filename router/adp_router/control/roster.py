@@ -7,7 +7,7 @@ from pydantic import Field
 
 from adp_policies.settings import Settings
 from adp_router.config.arms import CONTROL
-from adp_router.config.schema import Config, EndpointConfig, PoolConfig
+from adp_router.config.schema import PICKER_CANNOT_PAIR, Config, EndpointConfig, PoolConfig
 from adp_router.fleet.drains import Drain
 
 VERSION = 1
@@ -65,6 +65,8 @@ class Roster(Settings):
                 if change.stands(entries.get(name))
             }
             pools.append(_changed(pool, changes) if changes else pool)
+            if written.extproc is not None and pools[-1].declares_split:
+                raise ConflictError(PICKER_CANNOT_PAIR)
             roster = roster.with_pool(pool.name, changes=changes)
         return roster, written.model_copy(update={"pools": tuple(pools)})
 

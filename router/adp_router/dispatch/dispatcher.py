@@ -203,6 +203,10 @@ class Dispatcher:
         """The rank has prefilled the prompt."""
         self._leases.first_token(job, now_s)
 
+    def note_output(self, tokens: float) -> None:
+        """An estimate, for a reply that will tell no usage."""
+        self._forecast.note_steps(tokens - 1)
+
     def prefilled(self, prefill: Job, decode: Job | None, now_s: float) -> None:
         """A prefill leg has answered. The time of a decode leg that was sent with it counts from here."""
         self._leases.first_token(prefill, now_s)

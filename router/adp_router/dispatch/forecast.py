@@ -190,6 +190,10 @@ class Forecast:
         if usage is not None:
             self._learn(job, lease, usage, now_s)
 
+    def note_steps(self, steps: float) -> None:
+        """Of one reply, after its first token."""
+        self.latency.constants[OUTPUT_TOKENS] = self._steps.add(max(steps, 1))
+
     def publish_verdict(self, rank: Rank) -> None:
         """Let the fleet know what traffic has shown of the rank's replica."""
         watch = self._watches.get(rank)
@@ -235,7 +239,7 @@ class Forecast:
             steps = constants.item(OUTPUT_TOKENS)  # the product with the time of a step still comes out right
         else:
             steps = max(output_tokens - 1.0, 0.0)
-            constants[OUTPUT_TOKENS] = self._steps.add(max(steps, 1))
+            self.note_steps(steps)
         uncached = float(lease.uncached_tokens)
         if job.leg is Leg.DECODE:
             uncached = 1.0

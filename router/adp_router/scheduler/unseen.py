@@ -1,6 +1,9 @@
 """The leases of requests whose replies a gateway does not show to the router."""
 
+from math import inf
+
 from adp_policies.kernels import OUTPUT_TOKENS
+from adp_policies.latency import PRIOR
 from adp_router.dispatch.dispatcher import Dispatcher
 from adp_router.dispatch.jobs import Job
 
@@ -15,12 +18,15 @@ class UnseenLeases:
         self._until_s: dict[Job, float] = {}
 
     def end(self, job: Job, within_s: float, now_s: float) -> None:
-        """It ends when its reply is expected to, but `within_s` from now at the latest."""
-        lease, latency = job.lease, self._dispatcher.latency
+        """With `within_s` it is still running: it ends when it is expected to, but that much later at the most."""
+        lease, token_s = job.lease, self._dispatcher.latency.token_s
         assert lease is not None
-        usual = latency.constants.item(OUTPUT_TOKENS)
-        tokens = min(job.max_output_tokens or usual, usual) if job.generates else 0
-        until_s = min(lease.placed_s + lease.ahead_s + lease.work_s + tokens * latency.token_s, now_s + within_s)
+        prefilled_s = lease.placed_s + lease.ahead_s + lease.work_s
+        tokens = PRIOR[OUTPUT_TOKENS] if within_s else (now_s - prefilled_s) / token_s
+        tokens = min(job.max_output_tokens or inf, tokens) if job.generates else 0
+        if job.generates:  # or the policy would weigh each cache hit against replies of the prior length
+            self._dispatcher.note_output(tokens)
+        until_s = min(prefilled_s + tokens * token_s, now_s + within_s)
         if until_s > now_s and len(self._until_s) < _MAX_LEASES:
             self._until_s[job] = until_s
         else:
