@@ -68,6 +68,16 @@ def test_an_install_from_a_git_url_runs_the_demo(tmp_path):
     assert_demo_runs(install(f"git+{ROOT.as_uri()}@{commit}", tmp_path))
 
 
+def test_the_picker_and_spans_work_together_after_the_step_that_the_router_names(wheel, tmp_path):
+    python = install(f"{wheel}[extproc,otel]", tmp_path) / "bin" / "python"
+    program = """import logging, sys; logging.basicConfig(stream=sys.stdout); import adp_router.extproc.server
+from adp_router.telemetry.tracing import open_provider; print(open_provider())"""
+    variables = {"cwd": tmp_path, "OTEL_EXPORTER_OTLP_ENDPOINT": "http://127.0.0.1:1"}
+    if step := re.search(r"pip install .*opentelemetry-proto", run(python, "-c", program, **variables)):
+        run(python, "-m", *step[0].split(), "-c", ROOT / "scripts" / "constraints.txt", cwd=tmp_path)
+    assert "TracerProvider" in run(python, "-c", program, **variables)
+
+
 def test_the_demo_runs_where_neither_the_package_nor_the_home_can_be_written(from_wheel, tmp_path):
     packages = list(from_wheel.glob("lib/*/site-packages/adp_[rp]*[rs]"))
     folders = [path for package in packages for path in package.rglob("") if path.name != "__pycache__"]

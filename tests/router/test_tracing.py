@@ -14,6 +14,7 @@ from aiohttp import web
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as otlp
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2_grpc import add_TraceServiceServicer_to_server
 
+from tests.support.gateway import completion, picking
 from tests.support.processes import serving
 from tests.support.routers import CHAT, configuration, running, through
 from tests.support.split_pools import answered, each_protocol, last_line, split
@@ -114,6 +115,17 @@ async def test_the_phases_continue_the_clients_trace_and_hold_no_secret(collecto
     assert collector.services == {"adp-router"}
     assert b"secret" not in collector.heard
     assert seen.json["cache_salt"].encode() not in collector.heard
+
+
+async def test_the_picker_has_the_same_spans_and_names_the_engines_parent(collector):
+    async with Stub() as engine, picking(engine.url) as (_, gateway):
+        stream = gateway.stream()
+        pick = await stream.ask(completion(), PARENT)
+        await stream.reply({})
+        (root,) = await collector.roots()
+    phases = collector.children(root)
+    assert (root.trace_id.hex(), names(phases)) == (TRACE, ["receive", "read", "place", "send"])
+    assert pick.headers["traceparent"] == f"00-{TRACE}-{phases[-1].span_id.hex()}-01"
 
 
 async def test_each_attempt_has_its_spans_and_only_the_failed_one_an_error(collector):

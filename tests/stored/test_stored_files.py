@@ -76,7 +76,7 @@ def write_named_files(folder):
         (folder / name).touch()
 
 
-@samples("router.yaml")
+@samples("*router.yaml")
 def test_a_configuration_keeps_every_value(path, tmp_path, monkeypatch):
     monkeypatch.setenv("PEER_TOKEN", "sample-peer-token")
     write_named_files(tmp_path)
@@ -85,7 +85,7 @@ def test_a_configuration_keeps_every_value(path, tmp_path, monkeypatch):
 
 
 def test_every_section_of_the_configuration_is_in_a_sample():
-    assert {key for path in STORED.glob("*/router.yaml") for key in written(path)} == Config.model_fields.keys()
+    assert {key for path in STORED.glob("*/*router.yaml") for key in written(path)} == Config.model_fields.keys()
 
 
 @samples("*policy.yaml")
