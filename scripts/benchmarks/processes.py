@@ -57,7 +57,7 @@ class Router:
         router.ready_s = time.perf_counter() - began_s
         for member in router._processes():
             for listener in member.net_connections("tcp"):
-                if listener.status == psutil.CONN_LISTEN and listener.laddr.ip != HOST:
+                if listener.status == psutil.CONN_LISTEN and listener.laddr.ip.removeprefix("::ffff:") != HOST:
                     raise BenchError(f"it listens on {listener.laddr.ip}, not on {HOST} alone")
         return router
 
