@@ -6,12 +6,13 @@ from contextlib import AsyncExitStack
 import pytest
 from aiohttp import web
 
+from adp_router.discovery import searches
 from adp_router.discovery.searches import look
 from adp_router.doctor.examination import examine
 from adp_router.doctor.findings import Grade
 from adp_router.fleet.sources import event_sources
 from tests.support.apiserver import inference_pool, pod
-from tests.support.discovering import A, B, settles_on
+from tests.support.discovering import A, B, C, settles_on
 from tests.support.routers import configuration, ids, load, running
 from tests.support.stubs import Stub
 from tests.support.waiting import until
@@ -65,6 +66,49 @@ async def test_each_rank_has_its_own_event_ports_across_the_pods_of_a_replica(ap
     ]
     assert {(one.replica, one.first_rank) for one in endpoints} == {("e.a", None)}
     assert [one.first_rank for one in await found(api, labels, ranks=1, first_rank=0)] == [0, 1, 3]
+
+
+async def test_a_pod_that_gives_up_its_last_port_keeps_the_ranks_of_its_others(api, pools):
+    pools.put(inference_pool(8000, 8001, 8002))
+    api.put(pod("a0", A, labels={"group": "a", "index": "0"}))
+    api.put(pod("a1", B, labels={"group": "a", "index": "1"}, annotations={ACTIVE: "8000,8001"}))
+    api.put(pod("b1", C, labels={"group": "b", "index": "1"}, annotations={ACTIVE: "8000"}))
+    endpoints = await found(api, {"replica_label": "group", "index_label": "index"}, ranks=1, cache=EVENTS)
+    assert [one.cache.address for one in endpoints[3:]] == [f"tcp://{B}:5560", f"tcp://{B}:5561", f"tcp://{C}:5558"]
+
+
+async def test_at_the_limit_a_change_of_ports_displaces_no_endpoint_that_is_in_use(api, pools, ranks):
+    first, second, _ = (rank.port for rank in ranks)
+    pools.put(inference_pool(first))
+    api.put(pod("z", A))
+    async with running(entry(api, {"max_endpoints": 2}, engine="openai")) as client:
+        await until(lambda: pools.watches and api.watches)
+        api.put(pod("b", B))
+
+        async def has(*names):
+            return {rank.removeprefix("e.").removesuffix("/0") for rank in await client.ranks()} == set(names)
+
+        await until(lambda: has(f"b:{first}", f"z:{first}"))
+        pools.put(inference_pool(first, second))
+        await until(lambda: api.lists == 2 and "watch" in api.queries[-1])
+        await asyncio.sleep(2 * searches._BETWEEN_CHANGES_S)
+        assert await has(f"b:{first}", f"z:{first}")
+
+
+async def test_pods_keep_their_port_while_a_pool_that_replaces_their_selector_is_missing(api, pools, ranks, caplog):
+    port = ranks[0].port
+    api.put(pod("a", A))
+    discovery = searches.Discovery(lambda: None)
+    selecting = {"name": "e", "url": f"http://pod:{port}", "discover": api.discover()}
+    discovery.start()
+    try:
+        for template in (selecting, entry(api)):
+            discovery.configure(load(configuration(template)).pools[0].endpoints)
+            await discovery.await_first_answers()
+            assert [endpoint.url for endpoint, _ in discovery.endpoints()] == [f"http://{A}:{port}"]
+    finally:
+        await discovery.close()
+    assert "1 known endpoint(s) stay: there is no InferencePool" in caplog.text
 
 
 async def test_with_one_port_pods_are_found_as_by_a_selector(api, pools):

@@ -22,7 +22,7 @@ class Port(NamedTuple):
     place: int
     """Among the pool's ports, from the lowest."""
     pod_places: int
-    """How many of the pool's ports the pod has: those up to the last that it serves."""
+    """How many of the pool's ports each pod of the replica has: those up to the last that any of them serves."""
     is_one_of_several: bool
 
 

@@ -96,7 +96,7 @@ class Pods:
         stalled = {member.replica for member in members.values() if member.found is None} - {None}
         ready = sorted(member.found for member in members.values() if member.found and member.replica not in stalled)
         if self._ports:
-            return [found._replace(port=port) for found in ready for port in members[found.name].ports]
+            return _on_each_port(ready, members)
         if not self._config.leader_only:
             return ready
         groups: dict[str | None, list[Found]] = {}
@@ -110,6 +110,15 @@ class Pods:
         for name, warning in warnings - self._warnings:
             _log.warning("Pod %s %s.", name, warning)
         self._warnings = warnings
+
+
+def _on_each_port(ready: Sequence[Found], members: Mapping[str, _Member]) -> list[Found]:
+    """A pod that gives up its last port keeps the ranks of its others, so its whole replica says how many it has."""
+    served = [(found, port) for found in ready for port in members[found.name].ports]
+    places: dict[str | None, int] = {}
+    for found, port in served:
+        places[found.replica] = max(places.get(found.replica, 0), port.pod_places)
+    return [found._replace(port=port._replace(pod_places=places[found.replica])) for found, port in served]
 
 
 def _is_whole(pods: Sequence[Found], group_size: str) -> bool:
@@ -158,6 +167,5 @@ def _active_ports(annotations: _Annotations, ports: Sequence[int]) -> tuple[tupl
             active &= set(map(int, re.findall(r"\d+", text)))
         else:
             warning = f"is used on all ports, as its annotation active-ports is {text[:64]!r}; write it like 8000,8001"
-    count = ports.index(max(active)) + 1 if active else 0
-    served = (Port(number, at, count, len(ports) > 1) for at, number in enumerate(ports) if number in active)
+    served = (Port(number, at, at + 1, len(ports) > 1) for at, number in enumerate(ports) if number in active)
     return tuple(served), warning

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from adp_router.config.schema import EndpointConfig
 from adp_router.discovery.dns import DnsName
-from adp_router.discovery.found import DiscoveryError, Found, Source, endpoint_of
+from adp_router.discovery.found import DiscoveryError, Found, Port, Source, endpoint_of
 from adp_router.discovery.inference_pool import InferencePool
 from adp_router.discovery.pods import Pods
 from adp_router.telemetry.tasks import Tasks
@@ -85,8 +85,8 @@ class _Search:
             if not was_over_limit:
                 message = "Discovery of %s finds %d endpoints, and uses %d; raise discover.max_endpoints."
                 _log.warning(message, name, len(found), config.max_endpoints)
-            in_use = set(self.found)
-            found = sorted(sorted(found, key=lambda one: one not in in_use)[: config.max_endpoints])
+            in_use = set(map(_server, self.found))
+            found = sorted(sorted(found, key=lambda one: _server(one) not in in_use)[: config.max_endpoints])
         self._problem = None
         self.has_tried.set()
         if found != self.found:
@@ -112,7 +112,7 @@ class Discovery:
             alike = [search for search in earlier.values() if _question(search.template) == _question(template)]
             search = self._searches[template.name] = _Search(template, self._changed.set)
             if before := next(iter(alike), earlier.get(template.name)):
-                search.found = before.found
+                search.found = _carried_over(before, template)
         for search in earlier.values():
             if search.task is not None:
                 search.task.cancel()
@@ -158,6 +158,19 @@ class Discovery:
                 self._changed.set()  # for when this loop is started again
                 raise
             await asyncio.sleep(_BETWEEN_CHANGES_S)
+
+
+def _server(found: Found) -> object:
+    return found.name, found.incarnation, found.port and found.port.number
+
+
+def _carried_over(before: _Search, template: EndpointConfig) -> Sequence[Found]:
+    """The URL of an InferencePool's entry does not give the port, so what was found otherwise takes its own along."""
+    if template.discover is None or template.discover.inference_pool is None:
+        return before.found
+    url = urlsplit(before.template.url)
+    port = Port(url.port or (443 if url.scheme == "https" else 80), 0, 1, is_one_of_several=False)
+    return [found._replace(port=found.port or port) for found in before.found]
 
 
 def _host(template: EndpointConfig) -> str:
