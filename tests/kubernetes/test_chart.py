@@ -29,7 +29,11 @@ PLACED = {
 TUNED = {
     "config": {"tenants": {"secret": "${SALT}", "keys": [{"name": "a", "api_key": "${ADMIN_TOKEN}-a"}]}},
     "pool": {"policy": "throughput"},
-    "env": [{"name": "SALT", "valueFrom": {"secretKeyRef": {"name": "salt", "key": "secret"}}}],
+    "env": [
+        {"name": "SALT", "valueFrom": {"secretKeyRef": {"name": "salt", "key": "secret"}}},
+        {"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": {"name": "ours", "key": "hub"}}},
+        {"name": "READ_TOKEN", "valueFrom": {"secretKeyRef": {"name": "ours", "key": "read"}}},
+    ],
 }
 MODES = {
     "front": {},
@@ -53,6 +57,7 @@ MODES = {
         "model": "org/model",
         "tokenizer": "org/tokenizer",
         "drainSeconds": 30,
+        "ipv6": True,
         "imagePullSecrets": [{"name": "registry"}],
         "secrets": {"tokens": "our-tokens", "hub": "our-hub"},
         "front": {**PLACED, **TUNED, "service": {"type": "LoadBalancer", "port": 8000}},
@@ -64,7 +69,7 @@ MODES = {
             "lockstep": False,
             "engine": {
                 "args": ['--hf-overrides={"a": 1}'],
-                "env": [{"name": "A", "value": "1"}],
+                "env": [{"name": name, "value": "1"} for name in ("A", "HOME", "USER", "HF_TOKEN")],
                 "cacheVolume": {"persistentVolumeClaim": {"claimName": "models"}},
             },
             "sidecar": {"config": {"snapshots": {"interval": "1m"}}, "pool": {"request_usage": True}},
@@ -138,6 +143,45 @@ def test_values_reach_the_routers_and_the_engine_alike():
     assert flags | set(values["replica"]["engine"]["args"]) < set(pods["llm-replica"]["initContainers"][0]["args"])
 
 
+def test_given_variables_replace_the_charts_own(cluster):
+    """Helm applies on the server, which refuses a name that comes twice."""
+    deployments = objects_of(MODES["everything"], "Deployment")
+    listed = {"apiVersion": "v1", "kind": "List", "items": deployments}
+    cluster.kubectl("apply", "--server-side", "--dry-run=server", "-f-", given=listed)
+    pods = {one["metadata"]["name"]: one["spec"]["template"]["spec"] for one in deployments}
+    assert pods["llm-front"]["containers"][0]["env"][-3:] == TUNED["env"]
+    assert pods["llm-replica"]["initContainers"][0]["env"] == MODES["everything"]["replica"]["engine"]["env"]
+
+
+@pytest.mark.parametrize(
+    ("engine", "limits"),
+    [
+        ({}, {"nvidia.com/gpu": 8}),
+        ({"resources": {"limits": {"nvidia.com/gpu": 16}}}, {"nvidia.com/gpu": 16}),
+        ({"gpuResource": "amd.com/gpu", "resources": {"limits": {"rdma/ib": 1}}}, {"amd.com/gpu": 8, "rdma/ib": 1}),
+        ({"gpuResource": ""}, None),
+        ({"resources": None}, {"nvidia.com/gpu": 8}),
+    ],
+)
+def test_each_rank_has_a_gpu_unless_the_values_say_otherwise(engine, limits):
+    (replica,) = objects_of({"front": {"enabled": False}, "replica": {"ranks": 8, "engine": engine}}, "Deployment")
+    assert replica["spec"]["template"]["spec"]["initContainers"][0]["resources"].get("limits") == limits
+
+
+def test_with_ipv6_every_port_that_a_pod_declares_listens_on_it():
+    texts = configurations({"ipv6": True, "picker": {"enabled": True}})
+    for name, config in ((name, YAML(typ="safe").load(text)) for name, text in texts.items()):
+        served = config["extproc"] if name == "llm-picker" else config
+        assert {section["listen"].rpartition(":")[0] for section in (served, config["admin"])} == {"[::]"}
+
+
+@pytest.mark.parametrize("release", ["8b", "qwen2.5"])
+def test_a_release_whose_name_no_service_may_have_needs_an_instance(release):
+    with pytest.raises(ValueError, match="set instance"):
+        render({}, release)
+    assert objects_of({"instance": "qwen"}, "Service", release)[0]["metadata"]["name"] == "qwen-front"
+
+
 def test_two_releases_share_no_name_and_select_none_of_each_others_pods():
     first, second = (objects_of({"picker": {"enabled": True}}, release=release) for release in ("one", "two"))
     assert {one["metadata"]["name"] for one in first}.isdisjoint(one["metadata"]["name"] for one in second)
@@ -152,6 +196,15 @@ def test_two_releases_share_no_name_and_select_none_of_each_others_pods():
         ({"front": {"replica": 3}}, "'replica' not allowed"),
         ({"front": {"config": {"listen": "0.0.0.0:1"}}}, "/front/config/listen"),
         ({"replica": {"engine": {"args": ["--port=1"]}}}, "/replica/engine/args/0"),
+        ({"replica": {"engine": {"args": ["--data_parallel_size", "2"]}}}, "/replica/engine/args/0"),
+        ({"replica": {"engine": {"args": ["--served-model-name=other"]}}}, "/replica/engine/args/0"),
+        ({"replica": {"engine": {"args": ["--no-enable-prefix-caching"]}}}, "/replica/engine/args/0"),
+        ({"front": {"config": {"extproc": {"max_lease": "5s"}}}}, "/front/config/extproc"),
+        ({"replica": {"sidecar": {"config": {"tls": {}}}}}, "/replica/sidecar/config/tls"),
+        ({"engines": {"endpoint": {"api_key": "key"}}}, "set replica.enabled to false"),
+        ({"engines": {"ports": [9000]}}, "set replica.enabled to false"),
+        ({"engines": {"endpoint": {"discover": {"namespace": "other"}}}}, "/engines/endpoint/discover/namespace"),
+        ({"engines": {"endpoint": {"discover": {"selector": "a=b"}}}}, "/engines/endpoint/discover/selector"),
         ({"replica": {"enabled": False}}, "give the labels of yours as engines.labels"),
         ({"engines": {"labels": {"app": "vllm"}}}, "set replica.enabled to false"),
         ({**OWN_ENGINES, "engines": {"labels": {"a": "b"}, "ports": [1, 2]}}, "give one in engines.ports"),

@@ -7,6 +7,7 @@ instance: null
 model: Qwen/Qwen3-30B-A3B
 tokenizer: ""  # the model's
 drainSeconds: 300  # how long a router that stops goes on with its streams
+ipv6: false  # the routers listen on IPv6 too, which they must if that is the pods' first address
 
 image:
   repository: adp-router  # where you have pushed it
@@ -61,15 +62,15 @@ gateway:
 replica:
   enabled: true
   replicas: 2
-  ranks: 4  # --data-parallel-size; change the number of GPUs below with it
+  ranks: 4  # --data-parallel-size
   lockstep: null  # unset, the routers find it out
   engine:
     image: {repository: vllm/vllm-openai, tag: v0.32.0}
     args: [--enable-expert-parallel]  # a dense model needs []; the chart adds the flags that the sidecar relies on
     env: []
+    gpuResource: nvidia.com/gpu  # one for each rank, unless resources.limits gives the number; "" for none
     resources:
       requests: {cpu: "8", memory: 64Gi}
-      limits: {nvidia.com/gpu: 4}
     cacheVolume: {}  # for the model's files, such as {persistentVolumeClaim: {claimName: models}}
   sidecar:
     config: {}

@@ -1,7 +1,13 @@
 {{/* Most helpers take (list $ PART), where PART is front, picker, replica or sidecar. */}}
 
 {{- define "adp.instance" -}}
-{{- if kindIs "string" .Values.instance }}{{ .Values.instance }}{{ else }}{{ .Release.Name }}{{ end -}}
+{{- if kindIs "string" .Values.instance }}
+{{- .Values.instance }}
+{{- else if regexMatch "^[a-z][a-z0-9-]*$" .Release.Name }}
+{{- .Release.Name }}
+{{- else }}
+{{- fail "a Service's name must begin with a letter and have no dot; rename the release, or set instance" }}
+{{- end }}
 {{- end }}
 
 {{- define "adp.name" -}}
@@ -18,7 +24,9 @@
 {{/* The labels of the pods that serve the model. */}}
 {{- define "adp.servingLabels" -}}
 {{- if .Values.replica.enabled }}
-{{- if .Values.engines.labels }}{{ fail "engines.labels is for pods of your own; set replica.enabled to false" }}{{ end }}
+{{- if or .Values.engines.labels .Values.engines.endpoint (ne (toJson .Values.engines.ports) "[8000]") }}
+{{- fail "engines is for pods of your own; set replica.enabled to false" }}
+{{- end }}
 {{- include "adp.labels" (list . "replica") }}
 {{- else if .Values.engines.labels }}
 {{- toJson .Values.engines.labels }}

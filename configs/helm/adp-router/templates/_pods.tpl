@@ -32,6 +32,36 @@ securityContext:
 - {name: HF_TOKEN, valueFrom: {secretKeyRef: {name: {{ quote .Values.secrets.hub }}, key: token, optional: true}}}
 {{- end }}
 
+{{/* Takes (list LINES GIVEN). A given variable replaces the line of its name, as a name may not come twice. */}}
+{{- define "adp.env" -}}
+env:
+{{- $given := last . | default list }}
+{{- range $line := first . | trim | splitList "\n" }}
+{{- $isReplaced := false }}
+{{- range $given }}{{ $isReplaced = or $isReplaced (eq .name (first (fromYamlArray $line)).name) }}{{ end }}
+{{- if not $isReplaced }}{{ nindent 2 $line }}{{ end }}
+{{- end }}
+{{- with $given }}{{ toYaml . | nindent 2 }}{{ end }}
+{{- end }}
+
+{{- define "adp.engineVariables" -}}
+- {name: HOME, value: /cache}
+- {name: USER, value: vllm}  # the image has no name for this user id
+{{ include "adp.hubToken" . }}
+{{- end }}
+
+{{- define "adp.routerVariables" -}}
+{{- $ := first . }}
+{{- range list "peer" "read" "admin" }}
+{{- if or (ne . "peer") $.Values.replica.enabled }}
+- {name: {{ upper . }}_TOKEN, valueFrom: {secretKeyRef: {name: {{ quote $.Values.secrets.tokens }}, key: {{ . }}}}}
+{{- end }}
+{{- end }}
+{{- if ne (last .) "sidecar" }}
+{{ include "adp.hubToken" $ }}
+{{- end }}
+{{- end }}
+
 {{- define "adp.budget" -}}
 apiVersion: policy/v1
 kind: PodDisruptionBudget
@@ -58,14 +88,7 @@ spec:
     - {name: http, containerPort: 8080}
     {{- end }}
     - {name: admin, containerPort: 8081}
-  env:
-    {{- range list "peer" "read" "admin" }}
-    {{- if or (ne . "peer") $.Values.replica.enabled }}
-    - {name: {{ upper . }}_TOKEN, valueFrom: {secretKeyRef: {name: {{ quote $.Values.secrets.tokens }}, key: {{ . }}}}}
-    {{- end }}
-    {{- end }}
-    {{- if ne $part "sidecar" }}{{ include "adp.hubToken" $ | nindent 4 }}{{ end }}
-    {{- with $values.env }}{{ toYaml . | nindent 4 }}{{ end }}
+  {{- include "adp.env" (list (include "adp.routerVariables" .) $values.env) | nindent 2 }}
   startupProbe: {httpGet: {path: /healthz, port: admin}, periodSeconds: 2, failureThreshold: 90}
   livenessProbe: {httpGet: {path: /healthz, port: admin}, timeoutSeconds: 5, failureThreshold: 6}
   readinessProbe: {httpGet: {path: /readyz, port: admin}, periodSeconds: 2, timeoutSeconds: 2}

@@ -1,5 +1,10 @@
 {{/* The routers' configurations. */}}
 
+{{/* Takes (list $ PORT). */}}
+{{- define "adp.listen" -}}
+{{ if (first .).Values.ipv6 }}"[::]:{{ last . }}"{{ else }}0.0.0.0:{{ last . }}{{ end }}
+{{- end }}
+
 {{- define "adp.config.front" -}}
 {{- $selector := list }}
 {{- range $key, $value := include "adp.servingLabels" . | fromYaml }}
@@ -9,7 +14,7 @@
 {{- fail "a front finds one port on each pod; give one in engines.ports, or set front.enabled to false" }}
 {{- end -}}
 # A front: it finds the replicas' pods, probes their sidecars, and chooses a rank.
-listen: 0.0.0.0:8080
+listen: {{ include "adp.listen" (list . 8080) }}
 {{ include "adp.config.choosing" . }}
         discover:
           selector: {{ join "," $selector }}
@@ -19,7 +24,7 @@ listen: 0.0.0.0:8080
 # A picker: it finds the pods of the InferencePool, probes their sidecars, and tells the gateway which rank to use.
 listen: 127.0.0.1:8080  # clients come through the gateway
 extproc:
-  listen: 0.0.0.0:9002
+  listen: {{ include "adp.listen" (list . 9002) }}
   {{- if .Values.picker.tlsSecret }}
   tls: {cert: /etc/adp-router-tls/tls.crt, key: /etc/adp-router-tls/tls.key}
   {{- end }}
@@ -30,7 +35,7 @@ extproc:
 
 {{- define "adp.config.choosing" -}}
 admin:
-  listen: 0.0.0.0:8081
+  listen: {{ include "adp.listen" (list . 8081) }}
   tokens:
     read: ["${READ_TOKEN}"]
     admin: ["${ADMIN_TOKEN}"]
@@ -54,9 +59,9 @@ pools:
 
 {{- define "adp.config.sidecar" -}}
 # A sidecar: it mirrors the caches of its pod's ranks, and answers probes. Fronts or pickers tokenize for it.
-listen: 0.0.0.0:8080
+listen: {{ include "adp.listen" (list . 8080) }}
 admin:
-  listen: 0.0.0.0:8081
+  listen: {{ include "adp.listen" (list . 8081) }}
   tokens:
     peer: ["${PEER_TOKEN}"]
     read: ["${READ_TOKEN}"]

@@ -1,6 +1,11 @@
 {{- if .Values.replica.enabled }}
 {{- $it := list . "replica" }}
 {{- $engine := .Values.replica.engine }}
+{{- $resources := deepCopy ($engine.resources | default dict) }}
+{{- with $engine.gpuResource }}
+{{- $limits := $resources.limits | default dict }}
+{{- if not (hasKey $limits .) }}{{ $_ := set $resources "limits" (set $limits . $.Values.replica.ranks) }}{{ end }}
+{{- end }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -46,11 +51,7 @@ spec:
             - >-
               --kv-events-config={"enable_kv_cache_events": true, "publisher": "zmq",
               "endpoint": "tcp://127.0.0.1:5557", "replay_endpoint": "tcp://127.0.0.1:5600"}
-          env:
-            - {name: HOME, value: /cache}
-            - {name: USER, value: vllm}  # the image has no name for this user id
-            {{- include "adp.hubToken" . | nindent 12 }}
-            {{- with $engine.env }}{{ toYaml . | nindent 12 }}{{ end }}
+          {{- include "adp.env" (list (include "adp.engineVariables" .) $engine.env) | nindent 10 }}
           startupProbe:
             exec:
               command: [python3, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/health')"]
@@ -61,7 +62,7 @@ spec:
               command: [python3, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/health')"]
             timeoutSeconds: 10
             failureThreshold: 6
-          resources: {{- toYaml $engine.resources | nindent 12 }}
+          resources: {{- toYaml $resources | nindent 12 }}
           {{- include "adp.confined" . | nindent 10 }}
           volumeMounts:
             - {name: engine-cache, mountPath: /cache}
