@@ -121,6 +121,25 @@ async def test_a_client_cannot_name_the_destination_even_if_envoy_lets_it(mode):
     assert ([seen.pin for seen in engine.seen], private.seen) == ([None, None], [])
 
 
+@each_mode
+async def test_envoys_own_refusals_reach_the_client(mode):
+    def change(config):
+        kind = "type.googleapis.com/envoy.extensions.filters.http.rbac.v3.RBAC"
+        banned = {
+            "permissions": [{"header": {"name": "x-banned", "present_match": True}}],
+            "principals": [{"any": True}],
+        }
+        rules = {"action": "DENY", "policies": {"banned": banned}}
+        filters_of(config).insert(1, {"name": "guard", "typed_config": {"@type": kind, "rules": rules}})
+        config["static_resources"]["listeners"][0]["per_connection_buffer_limit_bytes"] = 100_000
+
+    async with Stub() as engine, behind_envoy(engine.url, mode=mode, change=change) as router:
+        denied = await router.complete("x", {"x-banned": "1"})
+        assert (denied.status, denied.body) == (403, b"RBAC: access denied")
+        assert (await router.complete("x" * 200_000)).status == (413 if "buffered" in mode else 200)
+        await until(lambda: not router.router.http_worker.reception.active)
+
+
 async def test_ranks_with_a_port_each():
     async with Emulator(ranks=3, rank_ports=True, speed=math.inf) as ranks:
         endpoints = [{"url": url, "replica": "one", "ranks": 1} for url in ranks.rank_urls]

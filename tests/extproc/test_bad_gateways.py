@@ -39,9 +39,9 @@ async def read_to_end(stream):
         ([HEAD, BODY, STATUS, b"\xff"], "not a ProcessingRequest"),
         ([{}], "neither headers"),
         ([BODY], "out of turn"),
-        ([STATUS], "out of turn"),
+        ([PIECE], "out of turn"),
         ([HEAD, HEAD], "out of turn"),
-        ([HEAD, STATUS], "out of turn"),
+        ([STATUS, HEAD], "out of turn"),
         ([HEAD, BODY, BODY], "out of turn"),
         ([HEAD, BODY, STATUS, STATUS], "out of turn"),
         ([HEAD, BODY, PIECE], "response_header_mode"),
@@ -61,6 +61,25 @@ async def test_a_malformed_message_ends_only_its_own_stream(engine, caplog, scri
         assert (await good.reply({"ok": 1})).json == {"ok": 1}
     assert raised.value.code() is grpc.StatusCode.INVALID_ARGUMENT
     assert sum(told in message for message in caplog.messages) == 1
+
+
+@pytest.mark.parametrize("before", [[], [HEAD], [HEAD, {"request_body": {"body": b"{"}}]])
+async def test_a_reply_of_the_gateways_own_passes_unchanged(engine, before):
+    async with picking(engine.url) as (router, gateway):
+        await play(stream := gateway.stream(), before)
+        reply = await stream.reply({"denied": True}, 403)
+    assert (reply.json, reply.headers) == ({"denied": True}, {":status": 403, "content-type": "application/json"})
+    assert [(line["status"], line["ended_by"]) for line in router.lines] == [(403, "gateway")] * bool(before)
+
+
+async def test_a_stream_never_ends_well_without_a_pick(engine, monkeypatch):
+    async def lose_scheduler(*_):
+        raise ConnectionError
+
+    async with picking(engine.url) as (router, gateway):
+        monkeypatch.setattr(router.router.scheduler, "place", lose_scheduler)
+        with pytest.raises(grpc.RpcError, match="UNAVAILABLE"):
+            await gateway.ask(completion())
 
 
 def scripts():
@@ -154,7 +173,7 @@ async def test_a_request_that_stops_coming_is_ended(engine):
         mute, halting = gateway.stream(), gateway.stream()
         await halting.open()
         assert (await halting.picked(None)).status == 408
-        with pytest.raises(grpc.RpcError, match="headers have not come"):
+        with pytest.raises(grpc.RpcError, match="has not come"):
             await mute.read()
 
 

@@ -10,7 +10,7 @@ from tests.support.gateway import BUFFERED, DUPLEX, JSON, NONE, STREAMED, addres
 from tests.support.routers import ids
 from tests.support.split_pools import await_active, last_line
 from tests.support.stubs import SSE, usage
-from tests.support.topologies import DONE, ERROR_EVENT, TOKEN_EVENT, await_states
+from tests.support.topologies import DONE, ERROR_EVENT, TOKEN_EVENT, await_states, states
 from tests.support.waiting import Clock, until
 
 USAGE_EVENT = b"data: %b\n\n" % json.dumps({"choices": [], "usage": usage(100, 64) | {"completion_tokens": 2}}).encode()
@@ -111,8 +111,9 @@ async def test_an_engine_that_never_answers_gives_504(engine):
         assert await router.is_idle()
 
 
-async def test_a_reply_that_falls_silent_is_cut(engine):
-    async with picking(engine.url, timeouts={"silence": "50ms"}) as (router, gateway):
+async def test_a_reply_that_falls_silent_is_cut_but_its_client_may_be_the_cause(engine, other):
+    settings = {"timeouts": {"silence": "50ms"}, "health": {"eject_after": 1, "max_ejected": 1}}
+    async with picking(engine.url, other.url, **settings) as (router, gateway):
         stream = gateway.stream()
         await stream.ask(completion(stream=True))
         await stream.head(200, SSE)
@@ -121,6 +122,7 @@ async def test_a_reply_that_falls_silent_is_cut(engine):
             await stream.read()
         line = await last_line(router)
         assert await router.is_idle()
+        assert await states(router) == ["up", "up"]
     assert (line["status"], line["ended_by"]) == (200, "timeout")
 
 
@@ -203,3 +205,15 @@ async def test_the_length_of_replies_that_are_not_seen_is_guessed_from_their_tim
             stream.close()
             await last_line(router, count)
         assert 15 < router.router.scheduler.pools[0].dispatcher.latency.constants[OUTPUT_TOKENS] < 64
+
+
+@pytest.mark.parametrize(("usual_s", "odd_s", "ended_by"), [(0, 1, "deadline"), (1, 0, "gateway")])
+async def test_a_gateways_habit_counts_for_more_than_the_time_of_one_closing(engine, usual_s, odd_s, ended_by):
+    async with picking(engine.url, clock=(clock := Clock())) as (router, gateway):
+        for count, after_s in enumerate([usual_s] * 4 + [odd_s], 1):
+            stream = gateway.stream(DUPLEX, NONE)
+            await stream.ask(completion(stream=True))
+            await stream.head(200, SSE)
+            clock.now_s += after_s
+            stream.close()
+            assert (await last_line(router, count))["ended_by"] == ended_by

@@ -4,10 +4,10 @@ import asyncio
 
 import pytest
 
-from tests.support.gateway import BUFFERED, DUPLEX, completion, picking
-from tests.support.routers import ids
+from tests.support.gateway import BUFFERED, DUPLEX, NONE, PICKER, Pick, completion, picking
+from tests.support.routers import configuration, ids, load
 from tests.support.split_pools import last_line
-from tests.support.waiting import until
+from tests.support.waiting import Clock, until
 
 ACME, ZETA = {"authorization": "Bearer acme-key"}, {"x-api-key": "zeta-key"}
 FAIRNESS_IDS = ["x-llm-d-inference-fairness-id", "x-gateway-inference-fairness-id"]
@@ -108,3 +108,23 @@ async def test_a_tenants_limit_counts_until_the_reply_has_ended(engine):
         assert (await gateway.ask(completion(), ACME)).status == 429
         await stream.reply({})
         assert (await gateway.ask(completion(), ACME)).destination
+
+
+@pytest.mark.parametrize("ending", ["estimate", "pool is removed"])
+async def test_a_tenants_limit_also_counts_a_reply_that_the_gateway_has_let_go(engine, ending):
+    settings = {"tenants": tenants(defaults={"max_concurrent": 1})}
+    async with picking(engine.url, clock=(clock := Clock()), **settings) as (router, gateway):
+        stream = gateway.stream(DUPLEX, NONE)
+        await stream.ask(completion(stream=True), ACME)
+        stream.close()
+        await last_line(router)
+        assert (await gateway.ask(completion(), ACME)).error_code == "concurrency_limit"
+        if ending == "pool is removed":
+            renamed = configuration(engine.url, pool={"model": "emulated"}, extproc=PICKER, **settings)
+            await router.router.reload(load(renamed))
+        clock.now_s += 1
+
+        async def is_picked():
+            return isinstance(await gateway.ask(completion(), ACME), Pick)
+
+        await until(is_picked)

@@ -3,6 +3,7 @@
 from math import inf
 from urllib.parse import urlsplit
 
+from adp_router.extproc.closings import Closings
 from adp_router.extproc.inbound import Inbound
 from adp_router.extproc.messages import DUPLEX, NONE
 from adp_router.extproc.reply import Reply
@@ -17,20 +18,20 @@ from adp_router.request.outcomes import bill, log_ending, outcome_of
 from adp_router.request.reception import Reception
 from adp_router.request.refusals import late_engine
 
-_LETS_GO_WITHIN_S = 0.05
-"""A gateway that has nothing more to show closes the stream as soon as it has the last answer, while the reply runs."""
-
 
 class Handover:
     """There is one attempt. Any retry is the gateway's."""
 
-    def __init__(self, stream: Stream, inbound: Inbound, context: RequestContext, reception: Reception) -> None:
+    def __init__(
+        self, stream: Stream, inbound: Inbound, context: RequestContext, reception: Reception, closings: Closings
+    ) -> None:
         self.reply: Reply | None = None
         """From the moment that the gateway is told a destination."""
         self._stream = stream
         self._inbound = inbound
         self._context = context
         self._reception = reception
+        self._closings = closings
         self._config = reception.intake.config
 
     async def receive(self) -> bytes:
@@ -49,8 +50,8 @@ class Handover:
         try:
             await self._hand_over(lease, lines)
             await self._follow(reply)
-        except TimeoutError:
-            reply.ended_by = "timeout"
+        except TimeoutError:  # a client that stops reading also stops the gateway, so silence blames no rank
+            reply.ended_by = "recall" if reply.has_begun else "timeout"
         except ConnectionAbortedError:
             reply.ended_by = "client_timeout"
         except ConnectionError:
@@ -105,7 +106,12 @@ class Handover:
     def _unseen(self, reply: Reply) -> Outcome:
         context, stream = self._context, self._stream
         may_let_go = reply.is_passing or self._inbound.modes.request == DUPLEX  # Envoy does not after a buffered body
-        is_let_go = may_let_go and reply.ended_by is None and stream.clock() - stream.wrote_s < _LETS_GO_WITHIN_S
+        is_closed = reply.ended_by is None and context.interruption is None
+        is_let_go = (
+            may_let_go
+            and is_closed
+            and self._closings.lets_go(stream.clock() - stream.wrote_s, has_head=reply.is_passing)
+        )
         context.record.status = reply.reply.status
         context.record.ended_by = BY_DEADLINE if is_let_go or reply.ended_by == "timeout" else BY_GATEWAY
         if reply.is_passing:

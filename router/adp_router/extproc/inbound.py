@@ -5,7 +5,7 @@ import zlib
 
 from adp_router.extproc import messages
 from adp_router.extproc.messages import BUFFERED, DESTINATION, DUPLEX, NONE, STREAMED, Message
-from adp_router.extproc.stream import Stream, out_of_turn
+from adp_router.extproc.stream import Stream, before_pick
 from adp_router.messages.errors import RefusedError
 from adp_router.request import refusals
 from adp_router.request.buffers import BodyReservation
@@ -18,7 +18,7 @@ _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 class Inbound:
     def __init__(self, stream: Stream, first: Message) -> None:
-        self.modes = messages.modes_of(first)
+        self.modes = stream.modes
         sent = messages.headers_of(first.request_headers.headers)
         self._had = [header for header in sent if header[0] != DESTINATION.encode()]  # which is always overwritten
         self.headers = [header for header in self._had if header[0][:1] != b":"]
@@ -101,7 +101,7 @@ class Inbound:
                 body += piece
                 self.is_received = message.request_body.end_of_stream or self.modes.request == BUFFERED
             else:
-                raise out_of_turn(kind)
+                raise before_pick(kind, message)
         return bytes(body)
 
 

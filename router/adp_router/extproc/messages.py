@@ -32,13 +32,6 @@ class Modes(NamedTuple):
     response: int
 
 
-def modes_of(first: Message) -> Modes:
-    """A gateway that does not tell is taken to do as the picker protocol requires."""
-    if not first.HasField("protocol_config"):
-        return Modes(DUPLEX, DUPLEX)
-    return Modes(first.protocol_config.request_body_mode, first.protocol_config.response_body_mode)
-
-
 def headers_of(header_map: Message) -> list[tuple[bytes, bytes]]:
     """With names in lower case."""
     return [(one.key.encode().lower(), one.raw_value or one.value.encode()) for one in header_map.headers]
@@ -51,6 +44,12 @@ def check_head(headers: RawHeaders) -> None:
     for name, value in headers:
         if len(name) + len(value) > MAX_HEADER_BYTES or not _NAME.fullmatch(name) or _LINE_END.search(value):
             raise invalid_head()
+
+
+def status_of(head: Message) -> int:
+    """0 unless the reply has a final one."""
+    status = dict(headers_of(head.response_headers.headers)).get(b":status", b"")
+    return int(status) if len(status) == 3 and status.isdigit() and b"200" <= status < b"600" else 0
 
 
 def subset_of(first: Message) -> frozenset[str] | None:

@@ -9,12 +9,15 @@ from urllib.parse import unquote, urlsplit
 import grpc
 
 from adp_router.extproc import messages
+from adp_router.extproc.closings import Closings
 from adp_router.extproc.handover import Handover
 from adp_router.extproc.inbound import Inbound
 from adp_router.extproc.messages import BUFFERED, NONE
-from adp_router.extproc.stream import Call, ProtocolError, Stream, out_of_turn
+from adp_router.extproc.reply import pass_through
+from adp_router.extproc.stream import Call, GatewayRepliedError, ProtocolError, Stream, before_pick
 from adp_router.messages.errors import RefusedError
 from adp_router.messages.placement import Gateway
+from adp_router.messages.record import BY_GATEWAY
 from adp_router.request import phases
 from adp_router.request.context import RequestContext
 from adp_router.request.reception import Reception
@@ -35,6 +38,7 @@ class Picker:
         self._reception = reception
         self._max_streams = max_streams
         self._streams = 0
+        self._closings = Closings()
         self._handovers: dict[RequestContext, Handover] = {}
         self._warned_of: set[str] = set()
         """Fixed texts, so there are few."""
@@ -44,16 +48,19 @@ class Picker:
         stream = Stream(call, self._reception.intake.config.timeouts.client, self._reception.clock)
         self._streams += 1
         try:
-            await self._process(stream, Origin(_address_of(call.peer()), is_ext_proc=True))
+            try:
+                await self._process(stream, Origin(_address_of(call.peer()), is_ext_proc=True))
+            except GatewayRepliedError as replied:
+                await pass_through(stream, replied.head)
         except ProtocolError as error:
             self._warn(f"A gateway does not keep to ext_proc: {error}.")
             _fail(call, grpc.StatusCode.INVALID_ARGUMENT, str(error))
         except TimeoutError:
-            _fail(call, grpc.StatusCode.DEADLINE_EXCEEDED, "the request's headers have not come")
+            _fail(call, grpc.StatusCode.DEADLINE_EXCEEDED, "the next message has not come")
         except _CutError as error:
             _fail(call, grpc.StatusCode.ABORTED, str(error))
-        except ConnectionError:
-            pass
+        except ConnectionError:  # a stream that ended well would let the request go on as it came
+            _fail(call, grpc.StatusCode.UNAVAILABLE, "the request was broken off")
         finally:
             self._streams -= 1
         if stream.is_stuck:
@@ -75,7 +82,7 @@ class Picker:
         reception = self._reception
         kind, first = await stream.read(stream.client_timeout_s)
         if kind != "request_headers":
-            raise out_of_turn(kind)
+            raise before_pick(kind, first)
         inbound = Inbound(stream, first)
         try:
             inbound.check()
@@ -91,7 +98,7 @@ class Picker:
         mode = inbound.modes.response
         context.origin = origin
         context.gateway = Gateway(messages.subset_of(first), mode != NONE, mode not in (NONE, BUFFERED))
-        await self._serve(stream, context, Handover(stream, inbound, context, reception))
+        await self._serve(stream, context, Handover(stream, inbound, context, reception, self._closings))
 
     async def _serve(self, stream: Stream, context: RequestContext, handover: Handover) -> None:
         reception = self._reception
@@ -102,6 +109,10 @@ class Picker:
             await phases.serve(context, handover, reception.intake, reception.scheduler, reception.clock)
         except ProtocolError:
             context.record.error = "gateway_error"
+            raise
+        except GatewayRepliedError as replied:
+            record = context.record
+            record.status, record.ended_by = messages.status_of(replied.head), BY_GATEWAY
             raise
         except ConnectionError:
             raise

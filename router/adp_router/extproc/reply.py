@@ -68,10 +68,9 @@ class Reply:
 
     async def _take_head(self, message: Message) -> None:
         had = messages.headers_of(message.response_headers.headers)
-        status = dict(had).get(b":status", b"")
-        if not (len(status) == 3 and status.isdigit() and b"200" <= status < b"600"):
+        if not (status := messages.status_of(message)):
             raise ProtocolError("a reply has no valid :status")
-        self._begin(_Head(int(status), dict(had)))
+        self._begin(_Head(status, dict(had)))
         await self._follow_gateway(messages.served_by(message))
         response = messages.answer("response_headers")
         mutation = response.response_headers.response.header_mutation
@@ -124,3 +123,19 @@ class Reply:
         if self._rewriter is not None:
             response.response_body.response.body_mutation.body = body
         await stream.write(response)
+
+
+async def pass_through(stream: Stream, head: Message) -> None:
+    """A reply of the gateway's own, unchanged."""
+    await stream.write(messages.answer("response_headers"))
+    is_whole = head.response_headers.end_of_stream or stream.modes.response != DUPLEX  # or else the gateway has a copy
+    while not is_whole:
+        kind, message = await stream.read(stream.client_timeout_s)
+        is_whole = kind == "response_trailers" or message.response_body.end_of_stream
+        if kind == "response_body":
+            for chunk in messages.chunks(kind, message.response_body.body, is_last=is_whole):
+                await stream.write(chunk)
+        elif kind == "response_trailers":
+            await stream.write(messages.answer(kind))
+        else:
+            raise out_of_turn(kind)

@@ -9,6 +9,7 @@ from adp_router.health.outliers import Failure
 from adp_router.messages.results import Outcome, Result, Usage
 from adp_router.observe.requests import RequestTelemetry
 from adp_router.scheduler.attempts import Attempts
+from adp_router.scheduler.unseen import OnEnd
 
 _MAX_RESPONSE_IDS = 100_000
 
@@ -54,12 +55,6 @@ class Endings:
     def settle(self, attempts: Attempts, last: Job, outcome: Outcome, now_s: float) -> None:
         """`last` is the attempt's present job."""
         dispatcher, prefill = attempts.pool.dispatcher, attempts.prefill
-        if outcome.unseen_for_s is not None and last.lease is not None:
-            if outcome.result is Result.SERVED and not last.is_forwarded:
-                attempts.pool.outliers.served(last.lease.rank, now_s)
-            attempts.pool.unseen.end(last, outcome.unseen_for_s, now_s)
-            attempts.job = None
-            return
         job = last if prefill is None else attempts.ended_by(outcome)
         if job.lease is not None and outcome.result is Result.SERVED:
             self._note_served(attempts, job, job.lease, outcome, now_s)
@@ -70,6 +65,12 @@ class Endings:
             attempts.failures += _failures(attempts, job, last, outcome)
             attempts.has_failed_midway = outcome.is_final
         attempts.job = attempts.prefill = attempts.prefill_usage = None
+
+    def settle_unseen(self, attempts: Attempts, job: Job, outcome: Outcome, on_end: OnEnd, now_s: float) -> None:
+        if outcome.result is Result.SERVED and not job.is_forwarded:
+            attempts.pool.outliers.served(_lease_of(job).rank, now_s)
+        attempts.pool.unseen.end(job, outcome.unseen_for_s or 0.0, on_end, now_s)
+        attempts.job = None
 
     def _note_served(self, attempts: Attempts, job: Job, lease: Lease, outcome: Outcome, now_s: float) -> None:
         pool = attempts.pool

@@ -150,6 +150,7 @@ class Pool:
     async def close(self) -> None:
         await self._discovery.close()
         await self._tasks.close()
+        self.unseen.close(self._shared.clock())
         await self.prober.close()
         await self.feeds.close()
 

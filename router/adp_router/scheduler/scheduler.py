@@ -147,7 +147,11 @@ class Scheduler(Pools):
     def settle(self, key: int, outcome: Outcome) -> None:
         attempts = self._attempts.get(key)
         if attempts is not None and attempts.job is not None:
-            self._endings.settle(attempts, attempts.job, outcome, self._clock())
+            if outcome.unseen_for_s is None:
+                self._endings.settle(attempts, attempts.job, outcome, self._clock())
+            else:
+                on_end = self._tenant_limits.prolong(key)
+                self._endings.settle_unseen(attempts, attempts.job, outcome, on_end, self._clock())
             attempts.pool.queue.wake()
         elif (errand := self._errands.get(key)) is not None:
             errand.settle(outcome.result)

@@ -1,6 +1,8 @@
 """Each tenant's limits on concurrency and rate."""
 
 from collections import Counter, OrderedDict
+from collections.abc import Callable
+from functools import partial
 from math import ceil
 
 from adp_router.config.tenants import Allowance
@@ -34,8 +36,15 @@ class TenantLimits:
         self._active[tenant] += 1
 
     def release(self, key: int) -> None:
+        if (tenant := self._tenant_of.pop(key, None)) is not None:
+            self._count_out(tenant)
+
+    def prolong(self, key: int) -> Callable[[], None] | None:
+        """The request counts until what this gives is called, and no longer until `release`."""
         tenant = self._tenant_of.pop(key, None)
-        if tenant is not None:
-            self._active[tenant] -= 1
-            if not self._active[tenant]:
-                del self._active[tenant]
+        return None if tenant is None else partial(self._count_out, tenant)
+
+    def _count_out(self, tenant: str) -> None:
+        self._active[tenant] -= 1
+        if not self._active[tenant]:
+            del self._active[tenant]
