@@ -212,7 +212,8 @@ async def test_vllm_is_told_how_to_offer_a_route_that_it_lacks():
     assert "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1" in errors[1]
 
 
-async def test_a_flood_of_unknown_models_costs_the_engine_few_calls():
+async def test_a_flood_of_unknown_models_costs_the_engine_few_calls(monkeypatch):
+    monkeypatch.setattr("adp_router.health.monitor._LOCKSTEP_TRIES", 0)  # that look at the models would be counted too
     calls = []
 
     async def listing(request):
