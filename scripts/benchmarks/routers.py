@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import orjson
-from ruamel.yaml import YAML
 
 from .calls import BenchError
+from .envoy import arguments_for, filters_of, shipped_config
 from .ports import HOST, free_ports
 from .stubs import Stubs
 from .traffic import MODEL, TOKENIZER
@@ -126,12 +126,8 @@ def _ours(stubs: Stubs, folder: Path, picker_port: int | None = None) -> list[Pr
 def _envoy(response_mode: str | None, stubs: Stubs, folder: Path) -> list[Program]:
     """With the configuration that is shipped. With no mode it has no picker, and takes the stubs in turn."""
     port, picker_port = free_ports(2)
-    text = (
-        (_ROOT / "configs/envoy/envoy.yaml").read_text().replace("10000", str(port)).replace("9002", str(picker_port))
-    )
-    config = YAML(typ="safe").load(text)
-    resources = config["static_resources"]
-    filters = resources["listeners"][0]["filter_chains"][0]["filters"][0]["typed_config"]["http_filters"]
+    config = shipped_config(port, picker_port)
+    resources, filters = config["static_resources"], filters_of(config)
     if response_mode is None:
         del filters[1]
         addresses = [{"socket_address": {"address": HOST, "port_value": one}} for one in stubs.ports]
@@ -141,8 +137,7 @@ def _envoy(response_mode: str | None, stubs: Stubs, folder: Path) -> list[Progra
         ]
     else:
         filters[1]["typed_config"]["processing_mode"]["response_body_mode"] = response_mode
-    flags = ["--disable-hot-restart", "--concurrency", "1", "--log-level", "warn", "--config-yaml"]
-    command = [envoy_binary(), *flags, orjson.dumps(config).decode()]
+    command = [envoy_binary(), *arguments_for(config)]
     envoy = Program(command, port, f"http://{HOST}:{port}/health", is_gateway=response_mode is not None)
     if response_mode is None:
         return [envoy]

@@ -13,8 +13,9 @@ import pytest
 from aiohttp import web
 
 from adp_router.sim.emulator import Emulator
+from scripts.benchmarks.envoy import filters_of
 from tests.support.certificates import Files
-from tests.support.envoy import MODES, behind_envoy, filters_of
+from tests.support.envoy import MODES, behind_envoy
 from tests.support.gateway import DESTINATION, address_of, completion
 from tests.support.routers import COMPLETIONS, ids, running, through
 from tests.support.split_pools import answered, each_protocol, last_line, servers

@@ -1,16 +1,13 @@
 """A real Envoy with the configuration that is shipped, in front of a router's endpoint picker."""
 
 import asyncio
-import json
 import os
 import socket
 import subprocess
 from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 
-from ruamel.yaml import YAML
-
-from tests.support.paths import ROOT
+from scripts.benchmarks.envoy import arguments_for, filters_of, shipped_config
 from tests.support.ports import free_ports
 from tests.support.routers import running
 from tests.support.waiting import until
@@ -30,23 +27,17 @@ MODES = {
 """What each changes of the shipped `processing_mode`."""
 
 
-def filters_of(config):
-    return config["static_resources"]["listeners"][0]["filter_chains"][0]["filters"][0]["typed_config"]["http_filters"]
-
-
 class Envoy:
     def __init__(self, picker_port, mode="duplex", change=None):
         (self.port,) = free_ports(1)
         self.url = f"http://127.0.0.1:{self.port}"
-        text = (ROOT / "configs/envoy/envoy.yaml").read_text()
-        self.config = YAML(typ="safe").load(text.replace("10000", str(self.port)).replace("9002", str(picker_port)))
+        self.config = shipped_config(self.port, picker_port)
         filters_of(self.config)[1]["typed_config"]["processing_mode"] |= MODES[mode]
         if change is not None:
             change(self.config)
 
     def start(self):
-        flags = ["--disable-hot-restart", "--concurrency", "1", "--log-level", "error"]
-        self.process = subprocess.Popen([_BINARY, *flags, "--config-yaml", json.dumps(self.config)])
+        self.process = subprocess.Popen([_BINARY, *arguments_for(self.config)])
 
     def is_up(self):
         assert self.process.poll() is None

@@ -5,6 +5,7 @@ from functools import reduce
 
 from adp_policies.settings import Location
 from adp_router.config.schema import Config
+from adp_router.config.sections import ExtprocConfig
 from adp_router.config.tls import ListenerTls
 
 FIXED_KEYS = (
@@ -33,13 +34,14 @@ def keys_that_need_a_restart(running: Config, wanted: Config) -> Iterator[Locati
         yield ("tls",)
     if _kind(running.admin.tls) != _kind(wanted.admin.tls):
         yield "admin", "tls"
-    was, now = running.extproc, wanted.extproc
-    if (was and (was.listen, was.max_streams, _kind(was.tls))) != (
-        now and (now.listen, now.max_streams, _kind(now.tls))
-    ):
+    if _listener(running.extproc) != _listener(wanted.extproc):
         yield ("extproc",)
-    elif was is not None and wanted.limits.body != running.limits.body:  # it is also the limit of a gRPC message
+    elif running.extproc and wanted.limits.body != running.limits.body:  # it is also the limit of a gRPC message
         yield "limits", "body"
+
+
+def _listener(picker: ExtprocConfig | None) -> object:
+    return picker and (picker.listen, picker.max_streams, _kind(picker.tls))
 
 
 def _kind(tls: ListenerTls | None) -> bool | None:

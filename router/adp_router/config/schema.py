@@ -39,6 +39,7 @@ from adp_router.config.values import (
     Timeout,
     Url,
     ZmqAddress,
+    empty_as_meant,
     refuse_repeats,
 )
 
@@ -145,10 +146,7 @@ class EndpointConfig(Settings):
         except ValueError:
             return data  # the URL's own check reports it
 
-    @field_validator("discover", mode="before")
-    @classmethod
-    def _take_empty_as_meant(cls, section: Any) -> Any:
-        return {} if section is None else section
+    _take_empty_as_meant = field_validator("discover", mode="before")(empty_as_meant)
 
     @model_validator(mode="after")
     def _check_template(self) -> Self:
@@ -268,10 +266,7 @@ class PoolConfig(Settings):
     def _take_star_for_any(cls, model: str | None) -> str | None:
         return None if model == "*" else model
 
-    @field_validator("transfer", mode="before")
-    @classmethod
-    def _take_empty_as_meant(cls, section: Any) -> Any:
-        return {} if section is None else section
+    _take_empty_as_meant = field_validator("transfer", mode="before")(empty_as_meant)
 
     _check_policies = field_validator("policy", "shadow", mode="before")(refuse_empty_policy)
 
@@ -312,11 +307,7 @@ class Config(Settings):
     record: RecordConfig | None = None
     log: LogConfig = LogConfig()
 
-    @field_validator("tenants", "tls", "state", "extproc", mode="before")
-    @classmethod
-    def _take_empty_as_meant(cls, section: Any) -> Any:
-        """A guard whose keys are all commented out must not quietly be off."""
-        return {} if section is None else section
+    _take_empty_as_meant = field_validator("tenants", "tls", "state", "extproc", mode="before")(empty_as_meant)
 
     @model_validator(mode="after")
     def _check_isolation(self) -> Self:

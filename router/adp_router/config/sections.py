@@ -1,13 +1,13 @@
 """The sections of the configuration that concern the whole router."""
 
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from adp_policies.settings import Settings, invalid
 from adp_policies.units import Duration
 from adp_router.config.tls import ListenerTls
-from adp_router.config.values import HostPort, Listen, Secret, Size, Text, Timeout
+from adp_router.config.values import HostPort, Listen, Secret, Size, Text, Timeout, empty_as_meant
 
 _MIN_RECORD_SECRET = 32
 
@@ -41,10 +41,7 @@ class ExtprocConfig(Settings):
     max_streams: int = Field(16384, ge=1, le=2**24)
     max_lease: Timeout = 600.0
 
-    @field_validator("tls", mode="before")
-    @classmethod
-    def _take_empty_as_meant(cls, section: Any) -> Any:
-        return {} if section is None else section
+    _take_empty_as_meant = field_validator("tls", mode="before")(empty_as_meant)
 
 
 class TimeoutsConfig(Settings):

@@ -22,12 +22,22 @@ class HostPort(NamedTuple):
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
+    @classmethod
+    def of_url(cls, url: str) -> "HostPort":
+        parts = urlsplit(url)
+        return cls(parts.hostname or "", parts.port or (443 if parts.scheme == "https" else 80))
+
     @property
     def is_loopback(self) -> bool:
         try:
             return ipaddress.ip_address(self.host).is_loopback
         except ValueError:
             return self.host == "localhost"
+
+
+def empty_as_meant(section: object) -> object:
+    """A section whose keys are all commented out must not quietly be off."""
+    return {} if section is None else section
 
 
 def parse_host_port(value: object) -> HostPort:

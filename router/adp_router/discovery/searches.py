@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from urllib.parse import urlsplit
 
 from adp_router.config.schema import EndpointConfig
+from adp_router.config.values import HostPort
 from adp_router.discovery.dns import DnsName
 from adp_router.discovery.found import DiscoveryError, Found, Port, Source, endpoint_of
 from adp_router.discovery.inference_pool import InferencePool
@@ -168,8 +169,7 @@ def _carried_over(before: _Search, template: EndpointConfig) -> Sequence[Found]:
     """The URL of an InferencePool's entry does not give the port, so what was found otherwise takes its own along."""
     if template.discover is None or template.discover.inference_pool is None:
         return before.found
-    url = urlsplit(before.template.url)
-    port = Port(url.port or (443 if url.scheme == "https" else 80), 0, 1, is_one_of_several=False)
+    port = Port(HostPort.of_url(before.template.url).port, 0, 1, is_one_of_several=False)
     return [found._replace(port=found.port or port) for found in before.found]
 
 

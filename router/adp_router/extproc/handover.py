@@ -98,7 +98,7 @@ class Handover:
         outcome.is_final = reply.is_passing
         if (usage := outcome.usage) is not None:
             context.record.cached_tokens, context.record.output_tokens = usage.cached_tokens, usage.output_tokens
-        log_ending(context, reply, outcome.result, usage, is_committed=reply.has_body)
+        log_ending(context, reply, outcome.result, usage, is_committed=reply.has_begun)
         if not is_shown and usage is not None:
             bill(context, Delivered(None, None, None), usage)
         return outcome

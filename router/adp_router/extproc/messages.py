@@ -46,9 +46,9 @@ def check_head(headers: RawHeaders) -> None:
             raise invalid_head()
 
 
-def status_of(head: Message) -> int:
+def status_of(headers: RawHeaders) -> int:
     """0 unless the reply has a final one."""
-    status = dict(headers_of(head.response_headers.headers)).get(b":status", b"")
+    status = dict(headers).get(b":status", b"")
     return int(status) if len(status) == 3 and status.isdigit() and b"200" <= status < b"600" else 0
 
 

@@ -111,8 +111,8 @@ class Picker:
             context.record.error = "gateway_error"
             raise
         except GatewayRepliedError as replied:
-            record = context.record
-            record.status, record.ended_by = messages.status_of(replied.head), BY_GATEWAY
+            record, headers = context.record, messages.headers_of(replied.head.response_headers.headers)
+            record.status, record.ended_by = messages.status_of(headers), BY_GATEWAY
             raise
         except ConnectionError:
             raise

@@ -37,7 +37,7 @@ class Reply:
         self.reply = _Head()
         self.lease = lease
         self.ended_by: str | None = None
-        self.is_stream = self.is_passing = self.was_paused = self.has_flowed = self.has_body = False
+        self.is_stream = self.is_passing = self.was_paused = self.has_flowed = False
         self._stream = stream
         self._mode = mode
         self._context = context
@@ -68,7 +68,7 @@ class Reply:
 
     async def _take_head(self, message: Message) -> None:
         had = messages.headers_of(message.response_headers.headers)
-        if not (status := messages.status_of(message)):
+        if not (status := messages.status_of(had)):
             raise ProtocolError("a reply has no valid :status")
         self._begin(_Head(status, dict(had)))
         await self._follow_gateway(messages.served_by(message))
@@ -103,7 +103,7 @@ class Reply:
         observer, had_begun, context = self.observer, self.observer.has_begun, self._context
         if body:
             observer.observe(body)
-            self.has_body, self.has_flowed = True, observer.has_begun
+            self.has_flowed = observer.has_begun
         if self.is_stream and observer.has_begun and not had_begun and self._mode != BUFFERED:
             note_first_token(context, self._scheduler, self._stream.clock())
         if is_last:

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import socket
 from ipaddress import ip_address
-from urllib.parse import urlsplit
 
 from adp_router.config.values import HostPort
 from adp_router.fleet.ranks import Endpoint
@@ -16,7 +15,7 @@ _LOOK_UP_EVERY_S = 5.0
 
 def destination_in(url: str) -> HostPort | None:
     """None if the URL has a name for a host."""
-    host, port = _host_port(url)
+    host, port = HostPort.of_url(url)
     try:
         return HostPort(str(ip_address(host)), port)
     except ValueError:
@@ -25,7 +24,7 @@ def destination_in(url: str) -> HostPort | None:
 
 async def follow_name(endpoint: Endpoint) -> None:
     """Keep the destination of an endpoint that has a host name. While the name is not found, the last one stays."""
-    host, port = _host_port(endpoint.config.url)
+    host, port = HostPort.of_url(endpoint.config.url)
     while True:
         try:
             found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
@@ -36,8 +35,3 @@ async def follow_name(endpoint: Endpoint) -> None:
             if endpoint.destination not in addresses:
                 endpoint.destination = addresses[0]
         await asyncio.sleep(_LOOK_UP_EVERY_S)
-
-
-def _host_port(url: str) -> HostPort:
-    parts = urlsplit(url)
-    return HostPort(parts.hostname or "", parts.port or (443 if parts.scheme == "https" else 80))

@@ -9,6 +9,7 @@ from urllib.parse import quote, urlsplit
 import httptools
 
 from adp_policies import IntArray
+from adp_router.config.values import HostPort
 from adp_router.engines.client import CallError
 from adp_router.probe import frames
 
@@ -55,8 +56,7 @@ class Stream(asyncio.Protocol):
         try:
             transport, _ = await self._loop.create_connection(
                 lambda: self,
-                parts.hostname or "",
-                parts.port or (443 if secure else 80),
+                *HostPort.of_url(url),
                 ssl=(ssl or True) if secure else None,
             )
         except OSError as error:

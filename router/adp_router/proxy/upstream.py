@@ -11,6 +11,7 @@ from typing import Protocol, cast
 from urllib.parse import urlsplit
 
 from adp_router.config.sections import TimeoutsConfig
+from adp_router.config.values import HostPort
 from adp_router.messages.placement import Address
 from adp_router.telemetry.shortage import keep_files_in_reserve
 
@@ -77,7 +78,7 @@ class Upstream:
         self.host_line = b"host: %b\r\n" % parts.netloc.encode()
         self.used_s = clock()
         self._ssl = ssl if parts.scheme == "https" else None
-        self._host, self._port = parts.hostname or "", parts.port or (443 if self._ssl else 80)
+        self._host, self._port = HostPort.of_url(address.url)
         self._timeouts = timeouts
         self._clock = clock
         self._idle: deque[Connection] = deque()
