@@ -16,7 +16,7 @@ from adp_router.sim.simulator.traces import read_trace, read_traces
 from tests.support.mirrors import matches, until_ranks
 from tests.support.paths import DATA
 from tests.support.publishers import Publisher
-from tests.support.routers import running
+from tests.support.routers import configuration, load, running
 from tests.support.stubs import Stub
 
 STORED = DATA / "stored"
@@ -86,6 +86,11 @@ def test_a_configuration_keeps_every_value(path, tmp_path, monkeypatch):
 
 def test_every_section_of_the_configuration_is_in_a_sample():
     assert {key for path in STORED.glob("*/*router.yaml") for key in written(path)} == Config.model_fields.keys()
+
+
+def test_lmcache_may_still_have_a_listeners_port_on_another_family_of_addresses():
+    config = load(configuration("http://127.0.0.1:1", listen="0.0.0.0:9300", lmcache={"listen": "[::1]:9300"}))
+    assert config.lmcache.listen == ("::1", 9300)
 
 
 @samples("*policy.yaml")

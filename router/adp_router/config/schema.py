@@ -341,7 +341,8 @@ class Config(Settings):
             listeners += [] if section is None else [((key, "listen"), section.listen)]
         for (other, earlier), (location, address) in combinations(listeners, 2):
             hosts = {earlier.host, address.host}
-            if 0 < address.port == earlier.port and (len(hosts) == 1 or hosts & {"0.0.0.0", "::"}):
+            overlaps = location[0] != "lmcache" and hosts & {"0.0.0.0", "::"}  # 0.1.0 takes that for lmcache
+            if 0 < address.port == earlier.port and (len(hosts) == 1 or overlaps):
                 whose = "the admin listener" if other[0] == "admin" else "another listener"
                 raise invalid((location, f"{whose} has the same address; give each its own port"))
         return self
