@@ -7,12 +7,13 @@ import zlib
 
 import pytest
 
+from adp_router.fleet.ranks import REQUESTS
 from tests.support.gateway import BUFFERED, DESTINATION, DUPLEX, address_of, completion, header_map, picking
 from tests.support.routers import ids, running, through
 from tests.support.split_pools import await_active, last_line
 from tests.support.stubs import SSE, usage
 from tests.support.topologies import TOKEN_EVENT
-from tests.support.waiting import until
+from tests.support.waiting import Clock, until
 
 each_mode = pytest.mark.parametrize("mode", [DUPLEX, BUFFERED])
 
@@ -196,6 +197,20 @@ async def test_requests_wait_in_the_proxys_queue_and_are_shed_with_429(engine):
         assert not waiting.done()
         await first.reply({})
         assert (await waiting).destination == address_of(engine)
+
+
+async def test_picks_are_held_for_a_wave_and_given_together(engine):
+    endpoint = {"url": engine.url, "ranks": 4, "lockstep": True}
+    async with picking(endpoint, clock=(clock := Clock()), health={"load_interval": "1h"}) as (router, gateway):
+        first = gateway.stream()
+        await first.ask(completion(ids(8000)))
+        await first.reply({})
+        dispatcher = router.router.scheduler.pools[0].dispatcher
+        dispatcher.fleet.foreign[:, REQUESTS] = 30
+        asking = [asyncio.create_task(gateway.ask(completion(ids(8000, start)))) for start in (2, 3, 4)]
+        await until(lambda: [job.held_for for job in dispatcher.waiting] == ["wave"] * 3)
+        clock.now_s += 2
+        assert len({pick.pin for pick in await asyncio.gather(*asking)}) == 3
 
 
 async def test_a_client_that_leaves_the_queue_is_never_placed(engine):
