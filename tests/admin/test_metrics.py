@@ -17,6 +17,7 @@ from adp_router.observe.requests import RequestTelemetry
 from adp_router.sim.emulator import Emulator
 from adp_router.telemetry.lag import watch_lag
 from adp_router.telemetry.metrics import Metrics
+from tests.manual.pages import notes, page, section
 from tests.support.pages import page_data, step_after
 from tests.support.paths import ROOT
 from tests.support.routers import ids, running
@@ -24,7 +25,7 @@ from tests.support.split_stubs import split_pool
 from tests.support.stubs import Stub
 from tests.support.waiting import until
 
-MANUAL = (ROOT / "docs/observability.md").read_text()
+MANUAL = page("reference/metrics.md")
 MONITORING = ROOT / "configs/monitoring"
 ADDED_BY_PROMETHEUS = {"job", "instance"}
 
@@ -46,15 +47,10 @@ async def labels_of(router):
     return labels_of
 
 
-def table_rows(heading):
-    section = MANUAL.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
-    rows = [line.split("|")[1:-1] for line in section.splitlines() if line.startswith("| `")]
-    return [[re.findall(r"`([^`]+)`", cell) or cell.strip() for cell in row] for row in rows]
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="the process's own metrics come from /proc")
 async def test_the_manual_lists_every_metric_with_its_labels(labels_of):
-    assert {name: set(labels) for names, labels, _ in table_rows("Metrics") for name in names} == labels_of
+    listed = [re.findall(r"\w+", metric) for metric in notes(section(MANUAL, "Metrics"))]
+    assert {name: set(labels) for name, *labels in listed} == labels_of
 
 
 async def test_the_manual_lists_every_field_of_the_log_line(router):
@@ -63,11 +59,12 @@ async def test_the_manual_lists_every_field_of_the_log_line(router):
     async with split_pool() as (split, _, _):
         await split.complete(ids(20))
         (of_pair,) = await until(lambda: split.lines)
-    assert {name for names, _ in table_rows("The log line") for name in names} == of_pair.keys() > line.keys()
+    assert notes(section(MANUAL, "The log line")).keys() == of_pair.keys() > line.keys()
 
 
 async def test_the_manual_lists_every_admin_route_with_its_token(router):
-    listed = {re.sub(r"\{.*", "*", routes[0]): token for routes, token, _ in table_rows("Admin routes")}
+    tokens = notes(section(page("reference/http.md"), "Admin routes").partition("\n### ")[0])
+    listed = {re.sub(r"\{.*", "*", route): token for route, token in tokens.items()}
     routes = [(path, *entry) for path, methods in router.router._admin._routes.items() for entry in methods.items()]
     assert listed == {f"{method} {path}": route.kind.replace("open", "none") for path, method, route in routes}
 

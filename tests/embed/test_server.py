@@ -167,7 +167,7 @@ def test_closing_ends_open_connections_and_may_be_repeated(serve):
 
 
 def test_the_manuals_example_runs():
-    page = (ROOT / "docs" / "embedding.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/reference/probe.md").read_text(encoding="utf-8")
     example = page.partition("```python\n")[2].partition("```")[0]
     names = {"managers": [V1Manager(stored_as=str), V1Manager(stored_as=str)], "token": "t"}
     names["managers"][1].serve(PROMPT, 1, "tenant-a")

@@ -12,7 +12,7 @@ from ruamel.yaml import YAML
 
 from scripts.kubernetes.manifests import CHART, helm, plain_manifests, render
 from tests.kubernetes.control_plane import NAMESPACE
-from tests.support.paths import ROOT
+from tests.manual.pages import page, section
 
 pytestmark = pytest.mark.kubernetes
 
@@ -39,7 +39,7 @@ MODES = {
     "front": {},
     "picker": PICKER,
     "manual": YAML(typ="safe").load(
-        (ROOT / "docs" / "deployment.md").read_text().partition("## Helm")[2].split("```yaml")[1].partition("```")[0]
+        section(page("guides/kubernetes.md"), "Install with Helm").split("```yaml")[1].partition("```")[0]
     ),
     "sidecars alone": {"front": {"enabled": False}, "networkPolicy": {"enabled": False}},
     "front of own engines": OWN_ENGINES,

@@ -1,4 +1,4 @@
-"""What docs/interface.md and docs/probe.md promise."""
+"""What the reference promises, and the table of failures."""
 
 import json
 import re
@@ -16,9 +16,10 @@ from adp_router.cli.main import app
 from adp_router.messages.results import RULES, Blame, Cost, Retry
 from adp_router.probe import frames
 from adp_router.request.routes import Routes
+from tests.manual.pages import page, quoted, section
 from tests.support.paths import DATA, ROOT
 
-PAGE = (ROOT / "docs" / "interface.md").read_text()
+HTTP = page("reference/http.md")
 
 
 def test_every_command_and_every_error_code_of_the_public_listener_is_listed():
@@ -26,20 +27,19 @@ def test_every_command_and_every_error_code_of_the_public_listener_is_listed():
         path for path in (ROOT / "router").rglob("*.py") if path.parent.name not in ("admin", "control", "lmcache")
     ]
     codes = {code for path in sources for code in re.findall(r'\b[45]\d\d,\s*"(\w+)",\s*[f"m]', path.read_text())}
-    names = {*typer.main.get_command(app).commands, *codes}
     assert len(codes) > 20
-    assert [name for name in names if f"`{name}`" not in PAGE] == []
+    assert codes - set(quoted(section(HTTP, "Error codes"))) == set()
+    assert typer.main.get_command(app).commands.keys() - quoted(page("reference/compatibility.md")) == set()
 
 
-def test_the_table_of_routes_has_those_that_are_served_by_default():
-    table = (ROOT / "docs" / "clients.md").read_text().partition("| Routes")[2].partition("\n\n")[0]
-    listed, routes = {path for row in table.splitlines() for path in re.findall(r"`(/.+?)`", row)}, Routes(())
+def test_the_list_of_routes_has_those_that_are_served_by_default():
+    listed, routes = {path for path in quoted(section(HTTP, "Public routes")) if path.startswith("/")}, Routes(())
     assert {path for path in listed if "{id}" not in path} == routes.exact.keys()
     assert all(routes.find(path.format(id="a")) for path in listed)
 
 
 def test_the_fields_that_a_term_may_read_exist():
-    rows = dict(re.findall(r"^\| `(Choice|Request|Ranks)` \| (.+) \|$", PAGE, re.MULTILINE))
+    rows = dict(re.findall(r"^- `(Choice|Request|Ranks)`: (.+)$", page("reference/policies.md"), re.MULTILINE))
     assert len(rows) == 3
     for name, kept in rows.items():
         assert set(re.findall(r"\w+", kept)) <= {field.name for field in fields(getattr(adp_policies, name))}
@@ -65,7 +65,7 @@ def test_no_flag_of_a_release_is_withdrawn(path):
 
 
 def test_the_table_of_failures_has_each_result_with_its_rule():
-    text = (ROOT / "docs" / "architecture.md").read_text()
+    text = page("internals/failures.md")
     rows = {cells[1].strip(" `"): cells for line in text.splitlines() if len(cells := line.split("|")) == 7}
     places = {Retry.NOWHERE: "", Retry.OTHER_SERVER: "Another server", Retry.OTHER_RANK: "Another rank"}
     costs = {Cost.NOTHING: "Nothing", Cost.ATTEMPT: "An attempt", Cost.ATTEMPT_AND_BUDGET: "An attempt and budget"}

@@ -1,4 +1,4 @@
-"""The runbook's commands and configuration, in their order, against a router and emulated replicas."""
+"""The commands and configuration of docs/guides/operate.md, in order, against a router and emulated replicas."""
 
 import asyncio
 import math
@@ -13,7 +13,7 @@ from adp_router.config.document import Document
 from adp_router.config.load import load_config
 from adp_router.server import Router
 from adp_router.sim.emulator import Emulator
-from tests.support.paths import ROOT
+from tests.manual.pages import page
 from tests.support.routers import Client, open_session
 from tests.support.waiting import until
 
@@ -24,7 +24,7 @@ tenants: {secret: a-long-secret, keys: [{name: acme, api_key: acme-key}], allow_
 
 
 async def test_each_step_works_and_requests_are_served_after_it(tmp_path):
-    text, path = (ROOT / "docs" / "runbook.md").read_text(), tmp_path / "router.yaml"
+    text, path = page("guides/operate.md"), tmp_path / "router.yaml"
     async with AsyncExitStack() as stack:
         for address in set(re.findall(r"http://10\.0\.0\.\d:8000", text)):
             emulator = await stack.enter_async_context(Emulator(model="smol", ranks=2, speed=math.inf))

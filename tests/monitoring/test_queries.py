@@ -142,7 +142,7 @@ async def test_each_query_of_the_autoscaler_gives_one_number(tmp_path, name):
 
 
 async def test_the_manuals_query_gives_a_tenants_tokens_from_its_first_request_on(tmp_path):
-    query = (ROOT / "docs/billing.md").read_text().partition("```promql")[2].partition("```")[0]
+    query = (ROOT / "docs/guides/security.md").read_text().partition("```promql")[2].partition("```")[0]
     tenants = {"secret": "s" * 32, "keys": [{"name": "acme", "api_key": "key"}]}
     async with Stub({"usage": usage(100)}) as engine, running(engine.url, tenants=tenants) as router:
         scrapes = Scrapes(router, tmp_path)

@@ -1,4 +1,4 @@
-"""docs/policies.md names everything, with its true default, and its examples run."""
+"""docs/reference/policies.md names everything, with its true default, and its examples run."""
 
 import re
 from random import Random
@@ -10,11 +10,10 @@ from adp_policies import Cost, Filter, Picker
 from adp_policies.policy import Policy
 from adp_policies.registry import find_term, term_names
 from adp_policies.spec import Conversations, PolicySpec, preset_names
-from tests.support.paths import ROOT
+from tests.manual.pages import notes, page, quoted, section
 from tests.support.views import make_ranks, make_request, place
 
-PAGE = (ROOT / "docs" / "policies.md").read_text(encoding="utf-8")
-ROWS = dict(re.findall(r"^\| `([\w-]+)` \| (.*)$", PAGE, re.MULTILINE))
+PAGE = page("reference/policies.md")
 
 
 def examples(language):
@@ -25,25 +24,27 @@ def read(text):
     return YAML(typ="safe", pure=True).load(text)
 
 
-def test_every_preset_has_a_row():
-    assert set(preset_names()) <= ROWS.keys()
+def test_every_preset_has_an_entry():
+    assert set(preset_names()) == notes(section(PAGE, "Presets")).keys()
 
 
-@pytest.mark.parametrize("section", [PolicySpec, Conversations])
-def test_every_key_has_a_row_with_its_default(section):
-    for key in section.model_fields:
-        written = ROWS[key].partition(" | ")[0]
-        if written == "none":
-            assert getattr(section(), key) in (None, {})
+@pytest.mark.parametrize(("settings", "heading"), [(PolicySpec, "Keys"), (Conversations, "Conversations")])
+def test_every_key_has_an_entry_with_its_default(settings, heading):
+    defaults = notes(section(PAGE, heading))
+    assert defaults.keys() == settings.model_fields.keys()
+    for key, written in defaults.items():
+        if written:
+            assert settings.model_validate({key: read(written.strip("`"))}) == settings()
         else:
-            assert section.model_validate({key: read(written.strip("`"))}) == section()
+            assert getattr(settings(), key) in (None, {})
 
 
 @pytest.mark.parametrize("kind", [Filter, Cost, Picker])
-def test_every_term_has_a_row_with_its_defaults(kind):
+def test_every_term_has_an_entry_with_its_defaults(kind):
+    defaults = notes(section(PAGE, "Terms"))
     for name in term_names(kind):
         term = find_term(name, kind)
-        written = read("{" + ", ".join(re.findall(r"`(\w+: [^`]+)`", ROWS[name])) + "}")
+        written = read("{" + ", ".join(quoted(defaults[name])) + "}")
         assert written.keys() == term.model_fields.keys() - {"weight"}
         assert term.model_validate(written) == term()
 
