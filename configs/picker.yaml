@@ -1,4 +1,4 @@
-# The endpoint picker for envoy/envoy.yaml, before one vLLM server. See docs/gateway.md.
+# The endpoint picker for envoy/envoy.yaml, before one vLLM server. See docs/guides/gateway.md.
 extproc:
   listen: 127.0.0.1:9002
 pools:

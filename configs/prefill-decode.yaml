@@ -1,4 +1,4 @@
-# One vLLM replica prefills and two decode. docs/engines.md has their flags, and doctor proves that they hand over.
+# One vLLM replica prefills and two decode. docs/guides/disaggregation.md has their flags.
 pools:
   - model: Qwen/Qwen3-30B-A3B
     tokenizer: Qwen/Qwen3-30B-A3B

@@ -35,7 +35,7 @@ use_environment() {
         (cd "$root" && "$venv/bin/python" -m pip install --quiet --disable-pip-version-check \
             --constraint scripts/constraints.txt --editable ".${1:+[$1]}" >&2) ||
             fail "The installation failed; pip's reason is above."
-        if "$venv/bin/python" -c 'import envoy, opentelemetry.sdk' 2>/dev/null; then # see docs/gateway.md, "Install"
+        if "$venv/bin/python" -c 'import envoy, opentelemetry.sdk' 2>/dev/null; then # see docs/guides/monitor.md
             "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --force-reinstall --no-deps \
                 --constraint "$root/scripts/constraints.txt" opentelemetry-proto >&2 ||
                 fail "The installation failed; pip's reason is above."

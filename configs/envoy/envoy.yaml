@@ -1,4 +1,4 @@
-# Envoy on port 10000, which asks the router on port 9002 where each request goes. See docs/gateway.md.
+# Envoy on port 10000, which asks the router on port 9002 where each request goes. See docs/guides/gateway.md.
 static_resources:
   listeners:
     - address: {socket_address: {address: 127.0.0.1, port_value: 10000}}

@@ -1,4 +1,5 @@
-# Two fronts before two vLLM replicas, each with the router as its sidecar. See docs/deployment.md.
+# Two fronts before two vLLM replicas, each with the router as its sidecar.
+# See docs/guides/kubernetes.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: adp-router

@@ -1,4 +1,4 @@
-"""The arithmetic of `LatencyModel`, over every rank at once. docs/default-policy.md gives the formulas."""
+"""The arithmetic of `LatencyModel`, over every rank at once."""
 
 import numpy as np
 from numba import types

@@ -1,4 +1,4 @@
-"""The prices of a request's legs in a pool that splits prefill from decode. docs/disaggregation.md gives the rules.
+"""The prices of a request's legs in a pool that splits prefill from decode.
 
 Prefill ranks in lockstep each take the same number of tokens a step. So all of them advance at the pace of the one
 whose tokens are dearest, which is the one that is deepest into its prompt.

@@ -1,6 +1,6 @@
 """What a policy may know. Every array has one entry for each rank of the pool, and terms must not write to any.
 
-docs/interface.md lists the fields that later releases keep.
+docs/reference/policies.md lists the fields that later releases keep.
 """
 
 from collections.abc import Hashable, Mapping, Sequence

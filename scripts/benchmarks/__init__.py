@@ -1,1 +1,1 @@
-"""The benchmarks behind scripts/bench. docs/benchmarks.md gives the method."""
+"""The benchmarks behind scripts/bench. docs/results.md has the figures."""

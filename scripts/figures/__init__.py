@@ -1,1 +1,1 @@
-"""Programs that make the figures and the picture of the manual. Each page gives its command."""
+"""Programs that make the figures and the picture of the manual. docs/results.md gives their commands."""

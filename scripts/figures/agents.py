@@ -1,4 +1,4 @@
-"""Measures `default` and `throughput` on agents' traffic in the simulator, and prints the tables of the manual."""
+"""Measures `default` and `throughput` on agents' traffic in the simulator."""
 
 import argparse
 from itertools import product

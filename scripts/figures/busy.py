@@ -2,7 +2,7 @@
 
     python -m scripts.figures.busy [--busy N ...] [--source probe|events] [--heats N] [--seconds S]
 
-The ranks and the users are in this process, on a core of their own. docs/calibration.md gives the method.
+The ranks and the users are in this process, on a core of their own.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Measures several fronts against one, and what a front's restart costs. docs/deployment.md has the figures.
+"""Measures several fronts against one, and what a front's restart costs. docs/results.md has the figures.
 
     python -m scripts.figures.fronts [--shape sidecars|probes|direct] [--seeds N] [--seconds S]
 

@@ -1,4 +1,4 @@
-"""Measures the default policy against the peers' rules in the simulator, and prints the tables of docs/simulator.md."""
+"""Measures the default policy against the peers' rules in the simulator."""
 
 import argparse
 from itertools import product

@@ -3,7 +3,7 @@
     python -m scripts.figures.race [--heats N] [--seconds S]
 
 It calibrates the engine first, and prints what the simulator predicts beside what was measured. It needs
-`scripts/engines/install vllm`, and moves itself into `scripts/engines/isolated`. docs/calibration.md gives the method.
+`scripts/engines/install vllm`, and moves itself into `scripts/engines/isolated`.
 """
 
 import argparse

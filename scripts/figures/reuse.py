@@ -1,4 +1,4 @@
-"""Simulates the default policy with and without sight of each kind of reuse, and prints the table of docs/reuse.md."""
+"""Simulates the default policy with and without sight of each kind of reuse."""
 
 from pathlib import Path
 from statistics import fmean

@@ -96,7 +96,7 @@ async def live(arrivals: list[Arrival], fleet: FleetSpec, policy: str, vllm_url:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--lockstep", action="store_true", help="of the emulated ranks")
-    parser.add_argument("--vllm", metavar="URL", help="a fresh vLLM, started as docs/simulator.md says")
+    parser.add_argument("--vllm", metavar="URL", help="a fresh vLLM, started as said above")
     parser.add_argument("--policy", default="default")
     options = parser.parse_args()
     if options.vllm:

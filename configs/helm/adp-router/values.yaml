@@ -1,4 +1,4 @@
-# See docs/deployment.md, "Helm".
+# See docs/guides/kubernetes.md.
 
 # Begins each object's name, and keeps the releases of one namespace apart. Unset, it is the release's name.
 # With "", objects have the bare names of the plain manifests, and the namespace can hold only one release.

@@ -1,4 +1,4 @@
-# KEDA scales the replicas on the fronts' demand. It needs ../monitoring. See docs/autoscaling.md.
+# KEDA scales the replicas on the fronts' demand. It needs ../monitoring. See docs/guides/kubernetes.md.
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata:

@@ -1,4 +1,5 @@
-# Two pickers for your Gateway, before two vLLM replicas. Apply it in place of the folder above. See docs/deployment.md.
+# Two pickers for your Gateway, before two vLLM replicas. Apply it in place of the folder above.
+# See docs/guides/kubernetes.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: adp-router

@@ -1,4 +1,5 @@
-# Replicas of two nodes each, for the fronts of the folder above. See docs/deployment.md.
+# Replicas of two nodes each, for the fronts of the folder above.
+# See docs/guides/kubernetes.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: adp-router

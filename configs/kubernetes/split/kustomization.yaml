@@ -1,4 +1,5 @@
-# A vLLM replica that prefills and two that decode. Apply it in place of the folder above. See docs/deployment.md.
+# A vLLM replica that prefills and two that decode. Apply it in place of the folder above.
+# See docs/guides/kubernetes.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: adp-router

@@ -1,4 +1,4 @@
-"""The keys for reuse beyond a prefix. docs/reuse.md explains them."""
+"""The keys for reuse beyond a prefix. docs/internals/caches.md explains them."""
 
 from typing import Literal
 

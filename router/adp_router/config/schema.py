@@ -1,4 +1,4 @@
-"""Every key of the configuration. docs/configuration.md gives their meaning, and a test keeps it complete."""
+"""Every key of the configuration. A test keeps their meanings in docs/reference/configuration.md complete."""
 
 from collections.abc import Iterator
 from itertools import combinations

@@ -1,4 +1,4 @@
-"""Admits sessions for as long as their prompts fit in the caches. docs/throughput.md gives the rule.
+"""Admits sessions for as long as their prompts fit in the caches.
 
 An admitted session has a *seat* as large as its last prompt, and the seats together may not exceed a budget. No cache
 size is needed: the budget falls while seated sessions lose more of their prefixes than they can afford, and else rises.

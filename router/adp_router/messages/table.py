@@ -1,4 +1,4 @@
-"""What a sidecar tells its fronts of one pool's ranks. docs/probe.md specifies it."""
+"""What a sidecar tells its fronts of one pool's ranks. docs/reference/probe.md specifies it."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""The probe stream's wire format, version 1. docs/probe.md specifies it."""
+"""The probe stream's wire format, version 1. docs/reference/probe.md specifies it."""
 
 import struct
 from collections.abc import Iterator, Mapping, Sequence

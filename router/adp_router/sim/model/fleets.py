@@ -1,6 +1,6 @@
 """The built-in fleets. Those named after a GPU are fitted to what others published; we measured no GPU.
 
-Both stand for DeepSeek-V3 or R1 with one rank a GPU. docs/emulator.md lists the sources and the published points.
+Both stand for DeepSeek-V3 or R1 with one rank a GPU.
 """
 
 from adp_router.sim.model.spec import FleetSpec
