@@ -1,4 +1,23 @@
-"""The arithmetic of `LatencyModel`, over every rank at once."""
+"""The arithmetic of `LatencyModel`, over every rank at once.
+
+`price` gives each rank six costs in seconds. P is its time to prefill what it lacks, n its active requests, and D the
+mean length of recent replies.
+
+- wait: the prefill ahead on the rank, and the lateness of one that is overdue. It counts once more for each usual
+  reply that fits into the rank's longest prefill, since the session's later turns would wait there too.
+- prefill: P. If k recent requests branched off where this one does, the part that another rank would have saved is
+  divided by 1 + 3k. That fades as memory runs short.
+- delay: P at the pool's speed * (10 + 1.5 * the mean n), for the work and the cache that later requests will lack.
+- stall: 0.2 * P * n on an independent rank. In lockstep, 0.25 * the replica's requests * the time by which P would
+  outlast its present prefills. So a replica that prefills anyway is preferred, and giant prefills gather on one.
+- decode: D * (an empty step + twice what the rank's batch adds to it), as the request is slowed and slows others. In
+  lockstep it also has the prefills that would go on after its own, which sends short turns away from a giant.
+- memory: decode * ((KV usage - 0.8) / 0.2) ** 2 above a usage of 0.8, for waiting and preemption.
+
+The factors were found by searches in simulation, on the Mooncake trace, the generated workloads and the later
+sessions of a trace of coding agents, and then rounded. They have no unit, so they suit faster and slower engines.
+Nothing prices what a placement evicts: preferring the rank with the oldest blocks raises no hit rate in simulation.
+"""
 
 import numpy as np
 from numba import types

@@ -2,6 +2,13 @@
 
 Prefill ranks in lockstep each take the same number of tokens a step. So all of them advance at the pace of the one
 whose tokens are dearest, which is the one that is deepest into its prompt.
+
+A prefill leg pays for its wait and, far more, for its work, which delays others too. A decode leg pays for the step
+that it lengthens. In lockstep the slowest rank sets the step, so a request is cheapest where it fits below that rank.
+
+To skip the prefill leg, two prices are compared. A pair costs the wait for a prefill rank, the prefill with its delay
+to other prompts, and the transfer. One decode rank alone costs the wait for its other prefills, the prefill of what
+it lacks, and the stall of every stream that steps with it.
 """
 
 import numpy as np

@@ -2,6 +2,9 @@
 
 A *witness* is a stream that only decodes. Its tokens mark the ends of the engine's steps, so the time that it loses is
 what a prefill added to them, without the time that the request spent on its way.
+
+Say that it gets a token every 20 ms, but only 2 in the 340 ms that another request takes to its first token. That
+request's prefill then cost 340 - 2 * 20 = 300 ms.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,13 @@
-"""What reuse beyond the prefix is worth to a policy, and what a lease must remember of it."""
+"""What reuse beyond the prefix is worth to a policy, and what a lease must remember of it.
+
+    credit = cpu_tokens * (1 - prefill rate / tiers.cpu_tokens_per_s)
+           + disk_tokens * (1 - prefill rate / tiers.disk_tokens_per_s)
+           + max(layer_tokens, 0.85 * moved_tokens)
+           + 0.5 * (branch_tokens - the best match of any rank)
+
+No term is below 0. Engines count loaded tokens as cached, so where a rank can load, the audit checks only that the
+match was there, and the prefill teaches no speed.
+"""
 
 import numpy as np
 

@@ -3,6 +3,10 @@
 A time is predicted as a sum of terms, each a constant times a count. A sample moves each constant by a factor, as far
 as its term was to blame for the error. So the constants stay positive, a wrong prior is left at the same rate however
 wrong it is, and terms that the traffic cannot tell apart keep their proportions.
+
+Prefill is learned from the first tokens of requests that had no prefill ahead of them, and decoding from the time
+between the first token and the last, apart from stalls. A reply that does not stream gives one time for both. If all
+prompts are under about 200 tokens, a slow engine's prefill is taken for lag, and is priced far too low.
 """
 
 import numpy as np

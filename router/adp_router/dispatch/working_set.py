@@ -2,6 +2,11 @@
 
 An admitted session has a *seat* as large as its last prompt, and the seats together may not exceed a budget. No cache
 size is needed: the budget falls while seated sessions lose more of their prefixes than they can afford, and else rises.
+
+There is no budget until the first such loss, and it goes once a third of it is unused. A session whose history is
+still cached goes on whatever the budget, and so do embeddings, retries, strict pins and follow-ups to stored
+responses. Nobody waits while fewer requests run than there are ranks. A seat is lost after a silence of three usual
+pauses.
 """
 
 from collections import OrderedDict

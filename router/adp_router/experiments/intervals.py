@@ -1,4 +1,7 @@
-"""Confidence intervals for ratios of sums, which hold however often one looks."""
+"""Confidence intervals for ratios of sums, which hold however often one looks.
+
+They are confidence sequences from a sequential t test, and so more than twice as wide as the usual 95% interval.
+"""
 
 from math import inf, sqrt
 from typing import NamedTuple

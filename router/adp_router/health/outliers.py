@@ -1,4 +1,11 @@
-"""Outlier detection: sets a rank aside when it fails what its peers serve. No I/O."""
+"""Outlier detection: sets a rank aside when it fails what its peers serve. No I/O.
+
+An engine that fails at once looks idle, and would draw all the traffic. So each failure adds 1 to a rank's score,
+which policies see as load for a second, and each success takes a tenth off. Once all ranks of an endpoint have
+failed, their scores are added up and they go together. A failure is *unproven* while its retry runs, since the
+request itself may be at fault. Unproven failures can make a rank avoided but not ejected, and only while half of the
+ranks stay in service.
+"""
 
 import logging
 from collections import defaultdict

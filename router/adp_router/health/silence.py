@@ -1,4 +1,9 @@
-"""Finds the ranks that answer nothing while their peers answer, though their health checks pass. No I/O."""
+"""Finds the ranks that answer nothing while their peers answer, though their health checks pass. No I/O.
+
+A request is *late* when it has waited longer for its answer than any recent one on any rank, and for at least a
+second. A longer prompt or a higher `max_tokens` earns more time. A late request counts even after its client has
+given up.
+"""
 
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence

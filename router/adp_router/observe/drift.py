@@ -1,4 +1,8 @@
-"""How far the predictions for one route are trusted. Each API has its own way to tokens, and so its own to go wrong."""
+"""How far the predictions for one route are trusted. Each API has its own way to tokens, and so its own to go wrong.
+
+Only requests with a predicted or a real hit are judged, and none on a learned or partial rank. A prediction is wrong
+if the engine reused less, or at least a block more than was held or pending.
+"""
 
 import logging
 from collections import deque

@@ -2,6 +2,10 @@
 
 The attention blocks that a rank holds are only an upper bound. `SparseGroups` cuts it back by the engine's events,
 and `PredictedStates` by the engine's rule where events say nothing. Both keep their blocks in the block table.
+
+vLLM's events for states and windows leave out blocks without saying which. A prefix has the same hash in every cache
+group, so the hashes of the attention group place them. A window with smaller blocks than that group's is checked only
+where attention blocks end. A pending prompt counts in full, though it may leave no state at the fork.
 """
 
 from dataclasses import dataclass

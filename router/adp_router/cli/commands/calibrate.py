@@ -18,11 +18,12 @@ def calibrate(
     endpoints: settings.EndpointsOption = None,
     engine: Annotated[str | None, typer.Option(help="The kind of engine. Default: what it seems to be.")] = None,
     ranks: settings.RanksOption = None,
-    requests: Annotated[int, typer.Option(min=1, help="The most requests that it may send.")] = 1500,
+    requests: Annotated[int, typer.Option(min=1, help="The most requests that it may send. More allow larger batches.")] = 1500,
 ) -> None:
     """Time the first replica's steps, and write a fleet file for `simulate --fleet`.
 
     It loads the engine fully for a few minutes and displaces its cache, so take the replica out of service first.
+    It exits with 1 if the engine cannot be measured, and with 2 for wrong arguments.
 
     Example: adp-router calibrate fleet.yaml --endpoint http://127.0.0.1:8000
     """

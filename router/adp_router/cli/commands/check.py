@@ -15,7 +15,7 @@ from adp_router.request.routes import risks_of
 
 
 def check(config: Annotated[Path, typer.Argument(help="The configuration file.")]) -> None:
-    """Check a configuration without opening a port or calling an engine.
+    """Check a configuration without opening a port or calling an engine. It exits with 2 on a mistake.
 
     Example: adp-router check router.yaml
     """

@@ -32,6 +32,8 @@ def init(
 ) -> None:
     """Look at live engines, and print a commented configuration for them.
 
+    It exits with 1 if an engine is down or refuses it. A sidecar needs --engine adp-router.
+
     Off loopback the admin listener needs a token, which the configuration reads from ADP_TOKEN.
 
     Example: adp-router init http://127.0.0.1:8000 > router.yaml

@@ -1,4 +1,7 @@
-"""Seeded multi-turn chats of several tenants, and the client that holds them."""
+"""Seeded multi-turn chats of several tenants, and the client that holds them.
+
+The tenants have the same system prompt, each under its own salt, so a router that ignored salts would mispredict.
+"""
 
 import asyncio
 import random

@@ -1,6 +1,13 @@
 """The built-in fleets. Those named after a GPU are fitted to what others published; we measured no GPU.
 
 Both stand for DeepSeek-V3 or R1 with one rank a GPU.
+
+The rates are their authors' claims, from deployments of 8 to 144 GPUs that keep prefill and decoding apart.
+tests/sim/test_fleets.py has the points. They are those of the fit, so it is no independent check.
+
+- h100: SGLang on H100, and DeepSeek's own engine on H800, in https://lmsys.org/blog/2025-05-05-large-scale-ep/
+- h20: SGLang on H20, with its prefill under tensor parallelism, in
+  https://lmsys.org/blog/2025-09-26-sglang-ant-group/
 """
 
 from adp_router.sim.model.spec import FleetSpec

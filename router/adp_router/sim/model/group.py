@@ -1,4 +1,8 @@
-"""Ranks that step together: all of a lockstep replica, or one independent rank."""
+"""Ranks that step together: all of a lockstep replica, or one independent rank.
+
+Attention is each rank's own work, and the experts' work is shared evenly. Take two ranks, an `expert_share` of 0.6,
+and prefills of 1 s of work. One makes a step of 0.4 + 0.3 s, and two side by side one of 0.4 + 0.6 s.
+"""
 
 import math
 from bisect import bisect_left
