@@ -1,4 +1,10 @@
-"""Measures `default` and `throughput` on agents' traffic in the simulator."""
+"""Measures `default` and `throughput` on agents' traffic in the simulator.
+
+`coding` replays the trace's first 4,000 requests on 2 replicas of 8 ranks, with one seed. They served to choose the
+rule of the queue, and later sessions the prices of giant prefills. Its closed loop is the truer one, as no agent
+sends a turn before its last reply. The other tables use a seed that chose no factor, and no session headers. The
+trace's few giant prompts make its ratios in `thrashing` vary by several percent with the order of the sessions.
+"""
 
 import argparse
 from itertools import product

@@ -3,6 +3,13 @@
     python -m scripts.figures.busy [--busy N ...] [--source probe|events] [--heats N] [--seconds S]
 
 The ranks and the users are in this process, on a core of their own.
+
+96 users hold chats of about ten turns and 9,000 tokens on 8 ranks. SMG runs `cache_aware` with a URL for each rank,
+and the quickest of six settings that were tried.
+
+A heat measures the router only if the ranks' core was far from full and their timers ran well within `probe_timeout`.
+Each heat prints both. The emulator answers JSON probes in turn, so a burst can pass the deadline by itself. `--source
+events` needs no probes, and is the control.
 """
 
 import argparse

@@ -1,4 +1,7 @@
-"""What `adp_demand_ranks` reads on simulated ranks as the load grows, and what latency does meanwhile."""
+"""What `adp_demand_ranks` reads on simulated ranks as the load grows, and what latency does meanwhile.
+
+Each load runs for three minutes on the fleet `realistic`, with one seed.
+"""
 
 from collections import defaultdict
 from math import ceil

@@ -1,6 +1,9 @@
 """How often an experiment on simulated ranks finds a difference between equal policies, and that of round robin.
 
 python -m scripts.figures.experiments [--runs 20] [--minutes 10] [--seed 100]
+
+Each lockstep replica has 4 ranks and 24 agents, who wait for their replies. The report is read every ten seconds, and
+a difference at any reading counts.
 """
 
 import argparse

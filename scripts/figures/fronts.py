@@ -3,6 +3,10 @@
     python -m scripts.figures.fronts [--shape sidecars|probes|direct] [--seeds N] [--seconds S]
 
 Routers are processes of their own, on loopback. The ranks are emulated, in this process.
+
+They are two replicas of four independent ranks. 80 chats of 5 streamed turns start within 20 s, and each turn goes to
+a random front. The *spread* is the standard deviation of active requests over the ranks, averaged over time. A front
+is replaced as in a rolling update.
 """
 
 import argparse

@@ -1,6 +1,8 @@
 """How soon a live router learns lockstep from traffic, on emulated ranks that tell nothing of it.
 
 python -m scripts.figures.lockstep
+
+Three users for each rank send 200 new prompts of 100 to 4,000 tokens, and wait for each reply. There are three seeds.
 """
 
 import asyncio

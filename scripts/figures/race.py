@@ -4,6 +4,19 @@
 
 It calibrates the engine first, and prints what the simulator predicts beside what was measured. It needs
 `scripts/engines/install vllm`, and moves itself into `scripts/engines/isolated`.
+
+Each rank is pinned to a core, with 16 slots and 65,536 tokens of cache. The API server, the router and the users
+share those cores, so the machine must be quiet: the script prints how many cores other programs took. vllm-router
+runs `cache_aware` with the quickest of eight settings on emulated ranks, which were all within 2%.
+
+24 users each hold one session at a time, and send a turn to `/v1/completions` about 0.5 s after the last reply. A
+session has 4 to 12 turns: a shared system prompt of 512 tokens, a task of about 500, and about 150 more a turn.
+Replies have about 32 tokens.
+
+In a *heat*, one contender starts afresh, and serves for 10 s that do not count and then for the measured time. The
+order rotates. Each round has the same lengths and pauses in new words, so nobody inherits a cache. The hit rate is
+from the engine's usage, and one failed request ends the run. Intervals are Student's over the heats, and a ratio is
+the geometric mean over the rounds. Nothing from the heats goes into the calibrated fleet.
 """
 
 import argparse

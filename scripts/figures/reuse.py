@@ -1,4 +1,9 @@
-"""Simulates the default policy with and without sight of each kind of reuse."""
+"""Simulates the default policy with and without sight of each kind of reuse.
+
+The ranks reuse what they can in both runs. The blind router sees only the attention blocks on the GPU. Each figure is
+the mean of three seeds with 1,500 requests. The two factors for hybrid ranks were chosen on these workloads, with
+another seed.
+"""
 
 from pathlib import Path
 from statistics import fmean

@@ -1,6 +1,10 @@
 """Sends one workload through a live router and through the simulator, and compares what they measure.
 
 It exits with 1 if the hit rates differ by more than 2 points (3 on vLLM), or on emulated ranks the TTFTs by 15%.
+
+One live run is set against the mean of five simulated ones. For `--vllm`, start a fresh engine with a small cache:
+
+    PORT=19200 scripts/engines/vllm --num-gpu-blocks-override 32 --max-model-len 992
 """
 
 import argparse

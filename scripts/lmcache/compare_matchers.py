@@ -1,4 +1,8 @@
-"""One process holds the same chunks in our directory and in LMCache's matcher. Both are asked in turns."""
+"""One process holds the same chunks in our directory and in LMCache's matcher. Both are asked in turns.
+
+They match 300 new prompts of 32,768 tokens, with stored chunks planted at random offsets. The figure is the median
+CPU time.
+"""
 
 import argparse
 import gc

@@ -1,4 +1,8 @@
-"""One engine in four fails with a green health check, and then heals. Each way of failing has a router of its own."""
+"""One engine in four fails with a green health check, and then heals. Each way of failing has a router of its own.
+
+Four stub engines of two ranks take 1.5 s for a reply, and get about 20 requests a second, half of them streamed. The
+engine's share is back when each of its ranks has had 10% of the requests of the last 10 s.
+"""
 
 import asyncio
 import time
