@@ -18,7 +18,9 @@ def calibrate(
     endpoints: settings.EndpointsOption = None,
     engine: Annotated[str | None, typer.Option(help="The kind of engine. Default: what it seems to be.")] = None,
     ranks: settings.RanksOption = None,
-    requests: Annotated[int, typer.Option(min=1, help="The most requests that it may send. More allow larger batches.")] = 1500,
+    requests: Annotated[
+        int, typer.Option(min=1, help="The most requests that it may send. More allow larger batches.")
+    ] = 1500,
 ) -> None:
     """Time the first replica's steps, and write a fleet file for `simulate --fleet`.
 

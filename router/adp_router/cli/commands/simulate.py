@@ -74,7 +74,9 @@ def simulate(
             "--capacity", help="Also find the highest load, and the fewest ranks, at which 90% are served well."
         ),
     ] = False,
-    report: Annotated[Path | None, typer.Option(help="Write an HTML report here. Implies --capacity; needs the extra plots.")] = None,
+    report: Annotated[
+        Path | None, typer.Option(help="Write an HTML report here. Implies --capacity; needs the extra plots.")
+    ] = None,
     json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
 ) -> None:
     """Compare policies on modelled ranks, with the router's own dispatch code. All its figures are simulated.

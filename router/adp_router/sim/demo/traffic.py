@@ -1,7 +1,4 @@
-"""Seeded multi-turn chats of several tenants, and the client that holds them.
-
-The tenants have the same system prompt, each under its own salt, so a router that ignored salts would mispredict.
-"""
+"""Seeded multi-turn chats of several tenants, and the client that holds them."""
 
 import asyncio
 import random
