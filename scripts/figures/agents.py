@@ -4,6 +4,12 @@
 rule of the queue, and later sessions the prices of giant prefills. Its closed loop is the truer one, as no agent
 sends a turn before its last reply. The other tables use a seed that chose no factor, and no session headers. The
 trace's few giant prompts make its ratios in `thrashing` vary by several percent with the order of the sessions.
+
+The trace comes from the conversations in `traces/` of https://github.com/callanjfox/kv-cache-tester (commit 94f6046,
+Apache-2.0), which Callan Fox recorded at WEKA. Ours has 355 of them, with 11,183 requests. To make a like one, write
+each request as a line of docs/reference/files.md, with an id for each 512 tokens, its `session_id` and its `delay`.
+Leave out subagents, and cut each delay to five minutes. The source has no start times, so start each conversation at
+random within an hour. Nor does it show the prefixes that conversations shared, so give each its own ids.
 """
 
 import argparse
@@ -90,7 +96,7 @@ def other_cases() -> list[Case]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("table", choices=("coding", "waves", "thrashing", "others"))
     parser.add_argument("trace", nargs="?", help="a trace of coding agents, for coding and thrashing")
     add_cache_option(parser)

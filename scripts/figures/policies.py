@@ -1,8 +1,10 @@
 """Measures the default policy against the peers' rules in the simulator.
 
-The trace gets 3 s of jitter, because its timestamps come in clumps. `headline` and `fitted` are means of three seeds,
-and `variants` has one. `grid` runs each generated workload on 2, 8 and 32 ranks, at 0.3 and 0.9 of the best peer's
-capacity, with 1,000 requests and three seeds.
+The trace is FAST25-release/traces/conversation_trace.jsonl of https://github.com/kvcache-ai/Mooncake (commit 3b5a59413,
+Apache-2.0). It gets 3 s of jitter, because its timestamps come in clumps, which would gather prefills for free.
+
+`headline` and `fitted` are means of three seeds, and `variants` has one. `grid` runs each generated workload on 2, 8
+and 32 ranks, at 0.3 and 0.9 of the best peer's capacity, with 1,000 requests and three seeds.
 """
 
 import argparse
