@@ -2,6 +2,9 @@
 
 All waiting is done before the prefill: one that had to wait for a decode rank would hold its blocks meanwhile, and
 could outlast their lease.
+
+A prefill rank is given work only while it has under one and a half usual steps left, so that none runs dry while
+another has a line. Short prompts may pass long ones for a limited time, within priorities and tenants' shares.
 """
 
 from collections import Counter, defaultdict

@@ -3,6 +3,9 @@
 The time of each reply has three parts: no rank prefills, only siblings prefill, and its own rank prefills. A least
 squares fit of the replies' tokens to those parts gives the speed of decoding in each. Independent ranks keep their
 speed while a sibling prefills, and ranks in lockstep lose most of it.
+
+The end of a prefill is only estimated for a reply that does not stream. With no streams at all, a rank that is far
+slower than its siblings can therefore be taken for lockstep.
 """
 
 from math import sqrt

@@ -2,6 +2,9 @@
 
 The host is that of the endpoint's URL, unless a rank has bound its node's own address on a private network. So an
 endpoint cannot send the router to a name, to the internet, to a link-local service, or to the router's own loopback.
+
+vLLM does not say whether it has bound an address or connects to it, so that is judged by the hosts and ports. This
+fails for a single rank on `tcp://*:0` whose node's address is 127.0.0.1. Such a rank needs a fixed port.
 """
 
 import ipaddress

@@ -27,6 +27,8 @@ def calibrate(
     It loads the engine fully for a few minutes and displaces its cache, so take the replica out of service first.
     It exits with 1 if the engine cannot be measured, and with 2 for wrong arguments.
 
+    For an API key, TLS, discovery, or ranks that have a URL each, give a router's configuration with -c.
+
     Example: adp-router calibrate fleet.yaml --endpoint http://127.0.0.1:8000
     """
     _, loaded = settings.from_options(config, endpoints, endpoint={"engine": engine, "ranks": ranks}, pool={}, top={})

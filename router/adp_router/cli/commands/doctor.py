@@ -22,7 +22,11 @@ def doctor(
 ) -> None:
     """Test live engines against a configuration, and say how to fix what is wrong.
 
-    It sends each rank a few short requests, and can run beside a router that is serving. It exits with 1 on a failure.
+    It checks each endpoint's health, ranks, tokens, usage, pin, events or probe, block size, APIs, lockstep and salts,
+    and a split pool's roles and transfers. A check that says skip has tested nothing.
+
+    It sends each rank a few short requests, and each endpoint with several ranks three prompts of up to 4,000 tokens.
+    It can run beside a router that is serving. It exits with 1 on a failure, and with 2 on a wrong configuration.
 
     Example: adp-router doctor -c router.yaml
     """

@@ -41,6 +41,8 @@ def emulate(
 ) -> None:
     """Serve emulated ranks that behave like vLLM's, with no model and no GPU, and print a router configuration.
 
+    A fleet with a prefill section starts both sides. The prefill side takes the ports after those that were given.
+
     Example: adp-router emulate --ranks 8 --tokenizer-dir tokenizer > router.yaml
     """
     import uvloop

@@ -1,6 +1,9 @@
 """How traffic is offered to a fleet, at the load that was asked for and at those that a search tries.
 
 A *load* is a multiple of the traffic's own rate, or a number of users.
+
+A short run ends before its queues have grown, and so overstates capacity. At a rate, a run is *steady* if requests
+arrive for ten times the sum of the TTFT objective and the mean latency: 150 s for 5 s and 10 s.
 """
 
 from abc import ABC, abstractmethod
