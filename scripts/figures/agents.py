@@ -6,7 +6,7 @@ sends a turn before its last reply. The other tables use a seed that chose no fa
 trace's few giant prompts make its ratios in `thrashing` vary by several percent with the order of the sessions.
 
 The trace comes from the conversations in `traces/` of https://github.com/callanjfox/kv-cache-tester (commit 94f6046,
-Apache-2.0), which Callan Fox recorded at WEKA. Ours has 355 of them, with 11,183 requests. To make a like one, write
+Apache-2.0), which Callan Fox recorded at WEKA. Ours has 355 of them, with 11,183 requests. To make your own, write
 each request as a line of docs/reference/files.md, with an id for each 512 tokens, its `session_id` and its `delay`.
 Leave out subagents, and cut each delay to five minutes. The source has no start times, so start each conversation at
 random within an hour. Nor does it show the prefixes that conversations shared, so give each its own ids.
