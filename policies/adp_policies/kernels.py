@@ -23,7 +23,7 @@ import numpy as np
 from numba import types
 
 from adp_policies.arrays import BoolArray, FloatArray, IntArray
-from adp_policies.compiled import BOOLS, FLOATS, INTS, TABLE, kernel
+from adp_policies.compiled import BOOLS, FLOATS, INTS, ROW, TABLE, kernel
 
 PREFILL_SLOWNESS, DECODE_SLOWNESS, BUSY_UNTIL, QUEUED_S, QUEUED_TOKENS, PREFILLING, DUTY, DUTY_AT, GROUP = range(9)
 LONGEST_S, DECODING, DECODING_SINCE, HEAD_START, HEAD_TOKENS, HEAD_DONE, HEAD_AT = range(9, 16)
@@ -56,13 +56,13 @@ def usual_prefill_s(constants: FloatArray, prompt_tokens: int, uncached: int) ->
     return float(uncached * (constants[TOKEN_S] + constants[ATTENTION_S] * (prompt_tokens - uncached / 2)))
 
 
-@kernel(TABLE, FLOATS, types.int64, INTS)
-def prefill_seconds(table: FloatArray, constants: FloatArray, prompt_tokens: int, held: IntArray) -> FloatArray:
-    seconds = np.empty(len(held))
+@kernel(TABLE, FLOATS, types.int64, INTS, ROW)
+def prefill_seconds(
+    table: FloatArray, constants: FloatArray, prompt_tokens: int, held: IntArray, seconds: FloatArray
+) -> None:
     for rank in range(len(held)):
         uncached = max(prompt_tokens - held[rank], 1)
         seconds[rank] = usual_prefill_s(constants, prompt_tokens, uncached) * table[PREFILL_SLOWNESS, rank]
-    return seconds
 
 
 @kernel(FLOATS)
@@ -144,7 +144,7 @@ def survey(
     return cover_s, decoding, size
 
 
-@kernel(TABLE, FLOATS, FLOATS, types.float64, BOOLS, INTS, INTS, INTS, FLOATS, types.float64)
+@kernel(TABLE, FLOATS, FLOATS, types.float64, BOOLS, INTS, INTS, INTS, FLOATS, types.float64, TABLE)
 def price(
     table: FloatArray,
     constants: FloatArray,
@@ -156,9 +156,9 @@ def price(
     context_tokens: IntArray,
     kv_usage: FloatArray,
     now_s: float,
-) -> FloatArray:
+    parts: FloatArray,
+) -> None:
     count = len(work_s)
-    parts = np.zeros((MEMORY + 1, count))
     cover_s, running = np.zeros(count), np.zeros(count)  # by group
     least_s, mean_active, mean_usage, choices = np.inf, 0.0, 0.0, 0
     for rank in range(count):
@@ -201,7 +201,6 @@ def price(
         fullness = max(kv_usage[rank] - _FULL_FROM, 0.0) / (1 - _FULL_FROM)
         parts[MEMORY, rank] = parts[DECODE, rank] * fullness**2 * spare
         parts[DECODE, rank] += stalled_s
-    return parts
 
 
 @kernel(TABLE, types.int64, types.float64, types.int64, types.float64)
@@ -216,8 +215,15 @@ def start_prefill(table: FloatArray, rank: int, work_s: float, tokens: int, now_
     return float(table[BUSY_UNTIL, rank])
 
 
-@kernel(TABLE, types.int64, types.float64, types.int64, types.float64)
-def end_prefill(table: FloatArray, rank: int, work_s: float, tokens: int, now_s: float) -> None:
+@kernel(TABLE, types.int64, types.float64, types.int64)
+def count_decoding(table: FloatArray, rank: int, since_s: float, requests: int) -> None:
+    table[DECODING, rank] += requests
+    table[DECODING_SINCE, rank] += requests * since_s
+
+
+@kernel(TABLE, types.int64, types.float64, types.int64, types.float64, types.boolean)
+def end_prefill(table: FloatArray, rank: int, work_s: float, tokens: int, now_s: float, decodes: bool) -> None:
+    count_decoding(table, rank, now_s, int(decodes))
     table[PREFILLING, rank] -= 1
     table[QUEUED_S, rank] = table[QUEUED_S, rank] - work_s if table[PREFILLING, rank] else 0.0
     if work_s >= table[LONGEST_S, rank] or table[PREFILLING, rank] <= 1:

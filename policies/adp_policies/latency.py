@@ -100,7 +100,9 @@ class LatencyModel:
         return counts
 
     def work_s(self, prompt_tokens: int, held_tokens: IntArray) -> FloatArray:
-        return kernels.prefill_seconds(self.table, self.constants, prompt_tokens, held_tokens)
+        seconds = np.empty(len(held_tokens))
+        kernels.prefill_seconds(self.table, self.constants, prompt_tokens, held_tokens, seconds)
+        return seconds
 
     def prefill_cost_s(self, tokens: int) -> float:
         """The seconds of all ranks that a cold prefill takes up, with those that wait for it in lockstep."""
@@ -123,8 +125,8 @@ class LatencyModel:
         return Survey(*kernels.survey(self.table, self.constants, active, queued, group, now_s))
 
     def price(self, choice: _Choice) -> FloatArray:
-        ranks = choice.ranks
-        return kernels.price(
+        ranks, parts = choice.ranks, np.empty((kernels.MEMORY + 1, len(choice.work_s)))
+        kernels.price(
             self.table,
             self.constants,
             choice.work_s,
@@ -135,7 +137,9 @@ class LatencyModel:
             ranks.context_tokens,
             ranks.kv_usage,
             choice.now_s,
+            parts,
         )
+        return parts
 
     def transfer_s(self, prompt_tokens: int, held_tokens: IntArray) -> FloatArray:
         return np.maximum(prompt_tokens - held_tokens, 1) * self.transfer_token_s
@@ -154,13 +158,12 @@ class LatencyModel:
         seconds: FloatArray = self.table[DECODING] * now_s - self.table[DECODING_SINCE]
         return np.maximum(seconds, 0) / self.token_s
 
-    def count_decoding(self, rank: int, since_s: float, requests: int) -> None:
-        self.table[DECODING, rank] += requests
-        self.table[DECODING_SINCE, rank] += requests * since_s
-
     def start_prefill(self, rank: int, work_s: float, tokens: int, now_s: float) -> float:
         """Gives the time at which it should end."""
         return kernels.start_prefill(self.table, rank, work_s, tokens, now_s)
 
-    def end_prefill(self, rank: int, work_s: float, tokens: int, now_s: float) -> None:
-        kernels.end_prefill(self.table, rank, work_s, tokens, now_s)
+    def end_prefill(self, rank: int, work_s: float, tokens: int, now_s: float, *, decodes: bool) -> None:
+        kernels.end_prefill(self.table, rank, work_s, tokens, now_s, decodes)
+
+    def end_decoding(self, rank: int, since_s: float) -> None:
+        kernels.count_decoding(self.table, rank, since_s, -1)

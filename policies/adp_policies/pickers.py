@@ -1,5 +1,7 @@
 """The built-in pickers."""
 
+from collections.abc import Callable
+from functools import cache
 from random import Random
 from typing import Literal
 
@@ -21,9 +23,9 @@ class Lowest(Picker):
     ties: tuple[_TieRule, ...] = ("rotation",)
 
     def pick(self, choice: Choice, costs: FloatArray) -> int:
-        if self.ties == ("least_recent",):  # the default's rule must not slow down with the number of ties
+        if self.ties == ("least_recent",):  # the default's rule runs no Python for each tie
             choice.rule = "least_recent"
-            return int(np.where(costs == costs[costs.argmin()], choice.last_picked, np.inf).argmin())
+            return _least_recent_of_cheapest()(costs, choice.last_picked)
         tied, choice.rule = _cheapest(costs), "first"
         for rule in self.ties:
             if len(tied) == 1:
@@ -31,6 +33,13 @@ class Lowest(Picker):
             tied = _narrow(tied, rule, choice)
             choice.rule = rule if len(tied) == 1 else "first"
         return tied[0]
+
+
+@cache
+def _least_recent_of_cheapest() -> Callable[[FloatArray, FloatArray], int]:
+    from adp_policies.totals import least_recent_of_cheapest  # reading a configuration must not load numba
+
+    return least_recent_of_cheapest
 
 
 def _cheapest(costs: FloatArray) -> list[int]:

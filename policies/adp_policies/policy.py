@@ -7,24 +7,26 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
-from math import isfinite
 from operator import attrgetter
 from random import Random
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
 
-from adp_policies.arrays import BoolArray, FloatArray
+from adp_policies.arrays import BoolArray, FloatArray, IntArray
 from adp_policies.reasons import unit_of
 from adp_policies.spec import PolicySpec
+from adp_policies.totals import add_rows, rule_out
 from adp_policies.verdicts import LOADS, Charge, Verdict
 from adp_policies.views import Choice, Ranks, Request
 from adp_policies.waves import plan_hold
 
+_LEADING_TOKENS = 64
 _ORDERS: dict[str, Callable[[Request], Any]] = {
     "longest": lambda request: -request.prompt_tokens,
     "work": lambda request: -request.work_s.min(),
-    "prefix": lambda request: (request.leading_tokens.tolist(), -request.prompt_tokens),
+    "prefix": lambda request: (request.tokens[:_LEADING_TOKENS].tolist(), -request.prompt_tokens),
 }
 _IS_STRICT = attrgetter("request.strict")
 
@@ -35,8 +37,7 @@ class _Home:
     prompt_tokens: int
 
 
-@dataclass(slots=True, kw_only=True)
-class Decision:
+class Decision(Struct, gc=False):
     """The verdicts on a batch, and what the policy will remember of them if it is committed."""
 
     verdicts: list[Verdict]
@@ -46,8 +47,10 @@ class Decision:
     basis: object
     """Names the state of the policy's memory from which this was decided."""
     cursor: int
-    picks: int
     last_picked: FloatArray
+    """The policy's own, unless it is new or the batch has to write to it."""
+    picked: list[int]
+    """The ranks that the picker chose, in turn."""
     warmed: set[str]
     """Only the ranks that this batch warms."""
     homes: dict[Hashable, _Home]
@@ -110,60 +113,27 @@ class Policy:
 
     def decide(self, batch: Sequence[Request], ranks: Ranks, now_s: float, rng: Random) -> Decision:
         """Say where each request should go. This draws from `rng`, and changes nothing else, even if a term raises."""
-        is_batch = len(batch) > 1
-        if is_batch:
-            ranks = _scratch(ranks)
-        decision = Decision(
-            verdicts=[],
-            ranks=ranks,
-            basis=self._basis,
-            cursor=self._cursor,
-            picks=self._picks,
-            last_picked=self._last_picked.copy(),
-            warmed=set(),
-            homes={},
-        )
-        charges: list[Charge] = []
-        for request in batch:
-            decision.verdicts.append(Verdict(request, ranks, charges, 0))
-        rest = []
-        for verdict in sorted(decision.verdicts, key=_IS_STRICT, reverse=True) if is_batch else decision.verdicts:
-            may_be_pinned = verdict.request.pin is not None or self.spec.warm_up
-            if not (may_be_pinned and self._place_by_pin(decision, verdict, now_s)):
-                rest.append(verdict)
-        if is_batch and self.spec.order != "arrival":
-            rest.sort(key=lambda verdict: _ORDERS[self.spec.order](verdict.request))
-        active_at_start = ranks.active_requests.copy() if is_batch else ranks.active_requests
+        decision = Decision([], ranks, self._basis, self._cursor, self._last_picked, [], set(), {})
         if len(decision.last_picked) != len(ranks.ids):
             decision.last_picked = -np.array([rng.random() for _ in ranks.ids])
+        if len(batch) == 1:
+            decision.verdicts.append(verdict := Verdict(batch[0], ranks, [], 0))
+            if not self._place_by_pin(decision, verdict, now_s):
+                self._place_freely(decision, verdict, 1, ranks.active_requests, now_s, rng)
+            return decision
+        decision.ranks, decision.last_picked = _scratch(ranks), decision.last_picked.copy()
+        charges: list[Charge] = []
+        decision.verdicts = [Verdict(request, decision.ranks, charges, 0) for request in batch]
+        strict_first = sorted(decision.verdicts, key=_IS_STRICT, reverse=True)
+        rest = [verdict for verdict in strict_first if not self._place_by_pin(decision, verdict, now_s)]
+        if self.spec.order != "arrival":
+            rest.sort(key=lambda verdict: _ORDERS[self.spec.order](verdict.request))
+        active_at_start = decision.ranks.active_requests.copy()
         for verdict in rest:
-            request, verdict.turn = verdict.request, len(charges)
-            eligible = self._open_ranks(request, ranks)
-            verdict.passed = [("max_active", eligible)]
-            home = None if request.conversation is None else self._home(request, ranks, decision.homes)
-            if home is not None and eligible[home]:
-                verdict.decided_by = "conversation"
-                self._settle(decision, verdict, home, None, now_s, count_tokens=True)
-            elif np.count_nonzero(eligible):
-                choice = Choice(
-                    request=request,
-                    ranks=ranks,
-                    eligible=eligible,
-                    uncached_tokens=np.maximum(request.prompt_tokens - request.expected_tokens, 0),
-                    work_s=request.work_s,
-                    batch_size=len(rest),
-                    batch_active_requests=active_at_start,
-                    cursor=decision.cursor,
-                    last_picked=decision.last_picked,
-                    now_s=now_s,
-                    rng=rng,
-                )
-                rank = self._choose(choice, verdict)
-                decision.cursor = rank + 1
-                decision.last_picked[rank] = decision.picks = decision.picks + 1
-                self._settle(decision, verdict, rank, choice.eligible, now_s, count_tokens=True)
-            else:
-                verdict.held_for = "room"
+            verdict.turn = len(charges)
+            self._place_freely(decision, verdict, len(rest), active_at_start, now_s, rng)
+            if decision.picked:
+                decision.last_picked[decision.picked[-1]] = self._picks + len(decision.picked)
         return decision
 
     def commit(self, decision: Decision) -> None:
@@ -171,14 +141,47 @@ class Policy:
         if decision.basis is not self._basis:
             raise ValueError("the decision was not made from this policy's present memory; decide again")
         self._basis = object()
-        self._cursor, self._picks, self._last_picked = decision.cursor, decision.picks, decision.last_picked
+        self._cursor, self._last_picked = decision.cursor, decision.last_picked
+        for rank in decision.picked:
+            self._last_picked[rank] = self._picks = self._picks + 1
         self.warmed |= decision.warmed
-        if self.spec.conversations is not None:
+        if decision.homes and self.spec.conversations is not None:
             for conversation, home in decision.homes.items():
                 self._homes[conversation] = home
                 self._homes.move_to_end(conversation)
             while len(self._homes) > self.spec.conversations.max_sessions:
                 self._homes.popitem(last=False)
+
+    def _place_freely(
+        self, decision: Decision, verdict: Verdict, batch_size: int, batch_active: IntArray, now_s: float, rng: Random
+    ) -> None:
+        request, ranks = verdict.request, verdict.ranks
+        eligible = self._open_ranks(request, ranks)
+        if self.spec.max_active is not None:
+            verdict.passed = [("max_active", eligible)]
+        home = None if request.conversation is None else self._home(request, ranks, decision.homes)
+        if home is not None and eligible[home]:
+            verdict.decided_by = "conversation"
+            self._settle(decision, verdict, home, None, now_s, count_tokens=True)
+        elif any(eligible.data):
+            choice = Choice(
+                request=request,
+                ranks=ranks,
+                eligible=eligible,
+                held_tokens=request.expected_tokens,
+                work_s=request.work_s,
+                batch_size=batch_size,
+                batch_active_requests=batch_active,
+                cursor=decision.cursor,
+                last_picked=decision.last_picked,
+                now_s=now_s,
+                rng=rng,
+            )
+            decision.picked.append(rank := self._choose(choice, verdict))
+            decision.cursor = rank + 1
+            self._settle(decision, verdict, rank, choice.eligible, now_s, count_tokens=True)
+        else:
+            verdict.held_for = "room"
 
     def _awaited_rank(self, request: Request, ranks: Ranks, now_s: float) -> int | None:
         """The one rank that this request insists on, if any."""
@@ -195,7 +198,7 @@ class Policy:
     def _place_by_pin(self, decision: Decision, verdict: Verdict, now_s: float) -> bool:
         request, ranks = verdict.request, verdict.ranks
         rank = request.pin
-        if rank is None:
+        if rank is None and self.spec.warm_up:
             for at, name in enumerate(ranks.ids):
                 is_usable = ranks.available[at] and (request.side is None or request.side[at])
                 if name not in self.warmed and name not in decision.warmed and is_usable:
@@ -217,21 +220,24 @@ class Policy:
 
     def _choose(self, choice: Choice, verdict: Verdict) -> int:
         for name, term in self._filters:
-            narrowed = choice.eligible & term.allow(choice)
+            narrowed = np.logical_and(choice.eligible, term.allow(choice))
             if np.count_nonzero(narrowed):
                 choice.eligible = narrowed
                 verdict.passed = [*verdict.passed, (name, narrowed)]
         if self.spec.match_gate:
             self._gate(choice)
-        total = np.where(choice.eligible, 0.0, np.inf)
-        verdict.costs = costs = []
+        total = np.zeros(len(choice.eligible))
+        costs: list[tuple[str | tuple[str, ...], Any]] = []
         for name, cost in self._costs:
             values = cost.cost(choice) if cost.weight == 1 else cost.weight * cost.cost(choice)
-            total += np.add.reduce(values) if cost.parts else values
-            # A term may give the very array to which later placements of the batch are charged.
-            costs.append((cost.parts, values) if cost.parts else (name, np.array(values)))
-        verdict.total, verdict.decided_by = total, "cost"
-        if not isfinite(total[total.argmin()]):  # argmin finds a NaN first
+            if parts := cost.parts:
+                add_rows(total, np.asarray(values, np.float64))
+                costs.append((parts, values))
+            else:
+                total += values
+                costs.append((name, np.array(values)))  # it may be the very array to which the batch is charged
+        verdict.costs, verdict.total, verdict.decided_by = costs, total, "cost"
+        if not rule_out(total, choice.eligible):
             raise ValueError("the costs are not finite")
         rank = int(self._picker.pick(choice, total))
         if not 0 <= rank < len(total) or not choice.eligible[rank]:
@@ -244,8 +250,8 @@ class Policy:
         length = choice.request.prompt_tokens
         best = int(choice.request.expected_tokens[choice.eligible].max())
         if best / max(length, 1) <= self.spec.match_gate:
-            choice.uncached_tokens = np.full_like(choice.uncached_tokens, length)
-            choice.work_s = choice.ranks.latency.work_s(length, np.zeros_like(choice.uncached_tokens))
+            choice.held_tokens = np.zeros_like(choice.held_tokens)
+            choice.work_s = choice.ranks.latency.work_s(length, choice.held_tokens)
 
     def _settle(
         self,
@@ -266,7 +272,7 @@ class Policy:
                 return
         if len(decision.verdicts) > 1:
             charge(verdict, rank, now_s, count_tokens=count_tokens)
-        if self.spec.conversations is None or request.conversation is None:
+        if request.conversation is None or self.spec.conversations is None:
             return
         if self._home(request, ranks, decision.homes) in (None, rank):  # a turn that overflows keeps its old home
             decision.homes.pop(request.conversation, None)

@@ -1,10 +1,10 @@
 """Why a request went where it did. A verdict keeps the arrays that the choice used, and is formatted only on demand."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from adp_policies.arrays import BoolArray, FloatArray, IntArray
@@ -23,8 +23,7 @@ class Charge(NamedTuple):
     load: tuple[int, int, int, int]
 
 
-@dataclass(slots=True)
-class Verdict:
+class Verdict(Struct, gc=False):
     request: Request
     ranks: Ranks
     charges: list[Charge]
@@ -35,7 +34,7 @@ class Verdict:
     """None while no rank has room."""
     decided_by: Literal["pin", "warm_up", "conversation", "cost"] | None = None
     passed: Sequence[tuple[str, BoolArray]] = ()
-    """The ranks that were left after the cap and after each filter."""
+    """The ranks that were left after the cap, if there is one, and after each filter."""
     costs: Sequence[tuple[str | tuple[str, ...], NDArray[Any]]] = ()
     """Weighted. A term with several parts has a name and a row for each."""
     total: FloatArray | None = None

@@ -4,11 +4,11 @@ docs/reference/policies.md lists the fields that later releases keep.
 """
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
 from random import Random
 from typing import TYPE_CHECKING
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from adp_policies.arrays import BoolArray, FloatArray, IntArray
@@ -20,8 +20,7 @@ if TYPE_CHECKING:  # reading a configuration must not load numba
 _NO_TOKENS: NDArray[np.uint32] = np.zeros(0, np.uint32)
 
 
-@dataclass(slots=True, kw_only=True)
-class Request:
+class Request(Struct, kw_only=True, gc=False):
     """One request that needs a rank."""
 
     id: int
@@ -39,8 +38,7 @@ class Request:
     """About how many of the last hundred requests had a best match that ended where this one's does."""
     repeated_tokens: IntArray | int = 0
     """The tokens that a rank's active prompts and this one would repeat. Kept only for `resident_tokens`."""
-    leading_tokens: NDArray[np.uint32] = field(default_factory=lambda: _NO_TOKENS)
-    """The first 64 token ids, or fewer."""
+    tokens: NDArray[np.uint32] = _NO_TOKENS
     arrived_s: float = 0.0
     wave_limit_s: float = 0.0
     """How long after its arrival it may still wait for a wave."""
@@ -59,8 +57,7 @@ class Request:
     max_output_tokens: int | None = None
 
 
-@dataclass(slots=True, kw_only=True)
-class Ranks:
+class Ranks(Struct, kw_only=True, gc=False):
     """The ranks' load. It includes the requests placed earlier in the same batch."""
 
     ids: Sequence[str]
@@ -78,18 +75,17 @@ class Ranks:
     """For the built-in terms."""
 
 
-@dataclass(slots=True, kw_only=True)
-class Choice:
+class Choice(Struct, kw_only=True, gc=False):
     """One request set against the ranks: the single argument of every term."""
 
     request: Request
     ranks: Ranks
     eligible: BoolArray
     """The ranks still in the running: available, below the hard cap, and passed by the filters so far."""
-    uncached_tokens: IntArray
-    """What each rank would have to prefill. For costs and the picker, the match gate has been applied."""
+    held_tokens: IntArray
+    """The request's expected tokens. For costs and the picker, the match gate has been applied."""
     work_s: FloatArray
-    """The same in seconds."""
+    """How long each rank would take over the rest."""
     batch_size: int
     """How many requests of this batch were left once the pins had been placed."""
     batch_active_requests: IntArray
@@ -102,3 +98,8 @@ class Choice:
     rng: Random
     rule: str | None = None
     """A built-in picker notes here what has settled its choice."""
+
+    @property
+    def uncached_tokens(self) -> IntArray:
+        """What each rank would have to prefill."""
+        return np.maximum(self.request.prompt_tokens - self.held_tokens, 0)

@@ -9,7 +9,6 @@ prefill alone, so a small gain in the share that is on time moves their capacity
 import argparse
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
-from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from random import Random
@@ -17,6 +16,7 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import numpy as np
+from msgspec.structs import replace
 
 from adp_policies import BoolArray, FloatArray, Ranks, Request
 from adp_policies.policy import Policy

@@ -3,7 +3,6 @@
 import json
 import re
 import struct
-from dataclasses import fields
 
 import numpy as np
 import pytest
@@ -42,7 +41,7 @@ def test_the_fields_that_a_term_may_read_exist():
     rows = dict(re.findall(r"^- `(Choice|Request|Ranks)`: (.+)$", page("reference/policies.md"), re.MULTILINE))
     assert len(rows) == 3
     for name, kept in rows.items():
-        assert set(re.findall(r"\w+", kept)) <= {field.name for field in fields(getattr(adp_policies, name))}
+        assert set(re.findall(r"\w+", kept)) <= set(dir(getattr(adp_policies, name)))
 
 
 def test_keys_and_frames_are_as_the_manual_specifies():

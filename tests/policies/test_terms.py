@@ -39,7 +39,7 @@ def make_choice(active=(2, 5, 1), eligible=(True, True, True), length=1000, load
         request=request,
         ranks=ranks,
         eligible=np.array(eligible),
-        uncached_tokens=length - request.expected_tokens,
+        held_tokens=request.expected_tokens,
         work_s=request.work_s,
         last_picked=np.array([2.0, 3.0, 1.0]),
         batch_active_requests=ranks.active_requests,

@@ -31,7 +31,7 @@ def to_request(written, rank_count):
         length,
         written.get("match", [0] * rank_count),
         id=written["id"],
-        leading_tokens=np.arange(first, first + min(length, 64), dtype=np.uint32),
+        tokens=np.arange(first, first + min(length, 64), dtype=np.uint32),
         pin=written.get("pin"),
         strict=written.get("strict", False),
         conversation=written.get("conversation"),

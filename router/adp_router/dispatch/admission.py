@@ -38,6 +38,8 @@ class Admission(Collection[Job]):
         """Those that no overload keeps back: their wave or seat has come, or a front has queued them."""
 
     def __len__(self) -> int:
+        if not self.working_sets:
+            return len(self._queue_of)
         return len(self._queue_of) + sum(len(one.waiting) for one in self.working_sets.values())
 
     def __iter__(self) -> Iterator[Job]:
@@ -108,6 +110,8 @@ class Admission(Collection[Job]):
         return job.held_for in ("wave", "cache") and job in self._unqueued
 
     def remove(self, job: Job, *, served: bool) -> None:
+        if not (self._queue_of or self.holds):
+            return
         if (queue := self._queue_of.pop(job, None)) is not None:
             if served and self._fleet.split is not None:
                 queue.put_first(job)

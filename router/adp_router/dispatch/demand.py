@@ -60,9 +60,9 @@ class Demand:
         self._needs[lease.rank.role].jobs += 1
 
     def ended(self, job: Job, lease: Lease, usage: Usage | None, now_s: float) -> None:
-        """Call this before the lease is released. One that sat out a pause or an outage tells nothing."""
+        """For a sample of those that had an answer, before their release. One that sat out an outage tells nothing."""
         fleet, latency, index = self._fleet, self._forecast.latency, lease.rank.index
-        if lease.placed_s < self._serving_since_s or not (usage or lease.saw_first_token):
+        if lease.placed_s < self._serving_since_s:
             return
         needs, constants = self._needs[lease.rank.role], latency.constants
         if job.leg is Leg.PREFILL or not job.generates:

@@ -1,13 +1,12 @@
 """Waiting, placing and leases for one pool. The live router and the simulator both drive this class."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import compress, count, islice
-from math import inf
 from random import Random
 
 import numpy as np
+from msgspec.structs import replace
 
 from adp_policies import BoolArray, FloatArray, IntArray, Ranks, Request
 from adp_policies.latency import LatencyModel
@@ -36,8 +35,6 @@ from adp_router.fleet.ranks import GONE, REQUESTS, Rank
 from adp_router.fleet.reusing import BRANCH
 from adp_router.fleet.shortlist import Shortlist
 from adp_router.messages.results import Usage
-
-_LEADING_TOKENS = 64
 
 
 class Dispatcher:
@@ -84,7 +81,8 @@ class Dispatcher:
     @property
     def due_s(self) -> float:
         """When the mere passing of time next changes something."""
-        return min(self.waiting.due_s if self.waiting else inf, self._leases.next_estimate_s)
+        estimate_s = self._leases.next_estimate_s
+        return min(self.waiting.due_s, estimate_s) if self.waiting else estimate_s
 
     def learned_limit(self, rank: Rank, now_s: float) -> float:
         return self._forecast.slots.limit(rank, now_s)
@@ -115,20 +113,25 @@ class Dispatcher:
 
     def place_at_once(self, job: Job, now_s: float) -> bool:
         """Where nobody waits, a job that finds room needs no turn. If this gives False, enqueue it."""
-        if self.waiting.has_queue or self.policy_of(job).decode_max_active is not None:
+        placer = self._placer_of(job)
+        if placer.is_capped or self.waiting.has_queue:
             return False
         if now_s >= self._leases.next_estimate_s:
             self._leases.end_estimated_prefills(now_s)
         job.number = next(self._numbers)
-        has_room = job.front is not None or self.waiting.room(arm_name_of(self.fleet, job), now_s) != 0
-        return has_room and bool(self.bind([job], now_s))
+        if job.front is None and self.waiting.room(arm_name_of(self.fleet, job), now_s) == 0:
+            return False
+        return bool(self._bind(placer, (job,), now_s))
 
     def can_serve(self, job: Job) -> bool:
         """Whether some rank that the job may use is up."""
         if self.fleet.is_paused and not job.follows_prefill:
             return False
-        if job.pin is not None and job.strict and (job.pin.index == GONE or not self.fleet.available[job.pin.index]):
-            return False
+        if job.pin is not None and job.strict:
+            if job.pin.index == GONE or not self.fleet.available.item(job.pin.index):
+                return False
+            if self.fleet.split is None:
+                return True
         if self.fleet.split is not None:
             return open_way(self.fleet, self.fleet.split, job) is not None
         ranks = allowed(self.fleet, job)
@@ -161,9 +164,9 @@ class Dispatcher:
     def explain(self, job: Job, now_s: float) -> Verdict:
         """Where the job would go now. It need not be enqueued, and nothing changes."""
         report = self.report_for(job)
-        request = self._assess(job, self._match(job, report), is_first=False)
+        request = self._assess(job, self._match(job, report), report, is_first=False)
         placer = self._placer_of(job)
-        view = partial(self._ranks, report and report.unanswered, placer.spec.max_active)
+        view = partial(self._ranks, None if report is None else report.unanswered, placer.spec.max_active)
         if self.fleet.split is not None:
             return self._split_binder.preview(self.fleet.split, placer, job, request, view, now_s)
         return placer.preview(request, view, now_s, self._rng)
@@ -225,11 +228,7 @@ class Dispatcher:
         if (lease := job.lease) is not None:
             self._leases.close(job, usage, now_s)
             self._forecast.publish_verdict(lease.rank)
-            if (
-                usage is not None
-                and job.leg is not Leg.PREFILL
-                and (patience := self._placer_of(job).patience) is not None
-            ):
+            if (patience := self._placer_of(job).patience) and usage is not None and job.leg is not Leg.PREFILL:
                 patience.served(job, lease, usage.output_tokens or usage.events, now_s)
 
     def load_apart_from(self, front: str | None) -> IntArray:
@@ -244,7 +243,7 @@ class Dispatcher:
         return load
 
     def _placer_of(self, job: Job) -> Placer:
-        return self._placers[arm_name_of(self.fleet, job)]
+        return self._placers.get(job.arm) or self._placers[CONTROL]
 
     def _binder_of(self, job: Job) -> Placer:
         """An earlier slice's `max_active` would starve its jobs, as the present slice's keep the ranks above it."""
@@ -282,7 +281,7 @@ class Dispatcher:
                 job.leg, job.may_pair, job.unpaired = Leg.WHOLE, False, None
             job.report = report = self.report_for(job)
             found = self._match(job, report)
-            request = self._assess(job, found, is_first=job.popularity is None)
+            request = self._assess(job, found, report, is_first=job.popularity is None)
             if placer.spec.working_set is None or self.waiting.seats(job, request, now_s):
                 batch.append((job, found, request))
                 unanswered = unanswered if report is None or report.unanswered is None else report.unanswered
@@ -294,13 +293,15 @@ class Dispatcher:
     def _place(self, placer: Placer, batch: Batch, view: View, now_s: float) -> list[Job]:
         if not batch:
             return []
+        if len(batch) == 1 and self._onlooker is None:
+            ((job, found, request),) = batch
+            self._carry_out(job, found, placer.place((job,), (request,), view, now_s, self._rng)[0], now_s)
+            return [] if job.lease is None else [job]
         jobs, matches, requests = zip(*batch, strict=True)
         verdicts = placer.place(jobs, requests, view, now_s, self._rng)
         if self._onlooker is not None and (self.fleet.split is None or jobs[0].leg is Leg.PREFILL):
             self._onlooker.see(jobs, verdicts, view(), now_s)
-        outcomes = list(zip(jobs, matches, verdicts, strict=True))
-        if len(jobs) > 1:
-            outcomes.sort(key=lambda outcome: outcome[2].turn)
+        outcomes = sorted(zip(jobs, matches, verdicts, strict=True), key=lambda outcome: outcome[2].turn)
         for job, found, verdict in outcomes:
             self._carry_out(job, found, verdict, now_s)
         return [job for job, _, _ in outcomes if job.lease is not None]
@@ -312,7 +313,7 @@ class Dispatcher:
             return
         else:
             self.waiting.remove(job, served=True)
-            job.streams |= job.leg is Leg.PREFILL  # its reply is its first token
+            job.streams = job.streams or job.leg is Leg.PREFILL  # its reply is its first token
             lease = self._leases.open(job, found, verdict, now_s)
             if job.conversation is not None and not job.follows_prefill:
                 self._trail.note(job, lease.rank)
@@ -320,7 +321,7 @@ class Dispatcher:
                 self.waiting.pairs.promise(job, arm_name_of(self.fleet, job))
             if job.held_for is not None:
                 verdict.held_for, verdict.held_s = job.held_for, now_s - job.arrived_s
-            if job.report is not None:
+            if job.report is not None and job.front is None:
                 self._unanswered.placed(verdict.rank, job.report.unanswered, self.fleet.available)
         self.waiting.due_s = now_s  # this may give others cover, or leave room for them
 
@@ -330,30 +331,23 @@ class Dispatcher:
             self._trail.credit(job, found.expected)
         return found
 
-    def _assess(self, job: Job, found: Match, *, is_first: bool) -> Request:
-        fleet, prompt, scored = self.fleet, job.prompt, found.expected
-        if (report := self.report_for(job)) is not None and report.unanswered is not None:
+    def _assess(self, job: Job, found: Match, report: ProbeReport | None, *, is_first: bool) -> Request:
+        scored = found.expected
+        if report is not None and report.unanswered is not None:
             scored = self._unanswered.scored(scored, report.unanswered)
         request = self._request(job, found.matched, scored)
         if found.reuse is not None and job.leg is not Leg.DECODE:
-            credit(request, found.reuse, fleet, self.latency)
+            credit(request, found.reuse, self.fleet, self.latency)
             if found.reuse[BRANCH].any():
                 self._popularity.is_hybrid = True
         best = int(scored.argmax())
-        keys, blocks = (
-            prompt.keys(fleet.match_block_size, fleet.key_model(prompt.scope)),
-            scored.item(best) // fleet.match_block_size,
-        )
-        key = keys.item(blocks - 1) if 0 < blocks <= len(keys) else None
         if job.popularity is not None:
             request.popularity = job.popularity
-        elif key is not None:
-            is_stored = found.matched.item(best) // fleet.match_block_size == blocks
-            own_share = 1 - (blocks + 1) * fleet.match_block_size / prompt.length
-            request.popularity = self._popularity.of(key, max(own_share, 0.0), is_stored=is_stored)
+        else:
+            size, held = self.fleet.match_block_size, (found.matched.item(best), scored.item(best))
+            request.popularity = self._popularity.of(found.keys, size, job.prompt.length, *held, counts=is_first)
         if is_first:
             job.popularity = request.popularity
-            self._popularity.count(key)
             self._forecast.note_arrival(job.arrived_s, request.work_s.item(best))
         if self._leases.sharing is not None:
             request.repeated_tokens = self._leases.sharing.repeated_tokens(job)
@@ -369,9 +363,9 @@ class Dispatcher:
             matched_tokens=matched,
             expected_tokens=expected,
             work_s=work_s,
-            leading_tokens=job.prompt.tokens[:_LEADING_TOKENS],
+            tokens=job.prompt.tokens,
             arrived_s=job.arrived_s,
-            wave_limit_s=self._wave_limit_s(job, work_s) if self._forecast.latency.timed_groups else 0.0,
+            wave_limit_s=self._wave_limit_s(job, work_s) if latency.timed_groups else 0.0,
             pin=None if job.pin is None or job.pin.index == GONE else job.pin.index,
             strict=job.strict,
             conversation=job.conversation,
@@ -384,7 +378,7 @@ class Dispatcher:
         """A little is kept back from `max_hold` for the probe that follows the wait."""
         if job.held_for in ("wave", "cache"):
             return 0.0
-        limit_s = self.max_hold_s(job, float(work_s.min()))
+        limit_s = self.max_hold_s(job, work_s.item(work_s.argmin()))
         return limit_s - min(self.fleet.config.probe_timeout, limit_s / 10)
 
     def _ranks(self, unanswered: BoolArray | None = None, max_active: int | None = None) -> Ranks:

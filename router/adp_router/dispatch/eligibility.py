@@ -1,5 +1,6 @@
 """The ranks that a job may go to, and among them those that it should."""
 
+from functools import lru_cache
 from typing import overload
 
 import numpy as np
@@ -17,7 +18,7 @@ def arm_name_of(fleet: Fleet, job: Job) -> str:
 
 
 def arm_of(fleet: Fleet, job: Job) -> Arm:
-    return fleet.arms[arm_name_of(fleet, job)]
+    return fleet.arms.get(job.arm) or fleet.arms[CONTROL]
 
 
 def ranks_of(fleet: Fleet, arm: str) -> BoolArray:
@@ -30,11 +31,18 @@ def allowed(fleet: Fleet, job: Job) -> BoolArray | None:
     listed = None if job.ranks is None else np.array([rank in job.ranks for rank in fleet.ranks], np.bool_)
     if job.pin is None or not job.strict:
         return listed
-    pinned: BoolArray = np.equal(np.arange(len(fleet.ranks)), job.pin.index)
+    pinned = _only(job.pin.index, len(fleet.ranks))
     if fleet.split is None or not job.may_pair:
         return pinned
     other_side = fleet.split.decodes if (pinned & fleet.split.prefills).any() else fleet.split.prefills
     return pinned | (other_side if listed is None else other_side & listed)
+
+
+@lru_cache(1024)
+def _only(index: int, ranks: int) -> BoolArray:
+    mask: BoolArray = np.equal(np.arange(ranks), index)
+    mask.flags.writeable = False
+    return mask
 
 
 def usable(fleet: Fleet, job: Job) -> BoolArray:
@@ -48,6 +56,8 @@ def preferred(fleet: Fleet, job: Job, ranks: BoolArray) -> BoolArray: ...
 def preferred(fleet: Fleet, job: Job, ranks: BoolArray | None) -> BoolArray | None: ...
 def preferred(fleet: Fleet, job: Job, ranks: BoolArray | None) -> BoolArray | None:
     """Of `ranks`, those that are trusted, in its arm, probed and not in slow start, while one is left."""
+    if job.shortlist is None and len(fleet.arms) == 1 and not fleet.restricted:
+        return ranks
     was_probed = job.report is not None and job.report.layout == fleet.layout
     wishes = [job.shortlist] if job.shortlist is not None and was_probed else []
     if (of_arm := arm_of(fleet, job).ranks) is not None:

@@ -23,6 +23,7 @@ from adp_router.dispatch.jobs import Job, Lease
 from adp_router.dispatch.lines import Lines
 from adp_router.dispatch.means import Mean
 from adp_router.dispatch.overlap import Overlap
+from adp_router.dispatch.sampling import Sampler
 from adp_router.dispatch.slots import Slots
 from adp_router.dispatch.stalls import StallWatch
 from adp_router.fleet.fleet import Fleet
@@ -45,7 +46,7 @@ class _Stalls:
         self.total_s = self.until_s = 0.0
 
     def read(self, now_s: float) -> float:
-        return self.total_s - max(self.until_s - now_s, 0.0)
+        return self.total_s - (self.until_s - now_s) if self.until_s > now_s else self.total_s
 
     def extend(self, until_s: float, now_s: float) -> None:
         if until_s > self.until_s:
@@ -58,6 +59,7 @@ class Forecast:
         self.latency = LatencyModel(0)
         self.slots = Slots(fleet)
         self._fleet = fleet
+        self._sampler = Sampler()
         self._speeds = speeds.Speeds()
         self._overlap = Overlap()
         self._lines = Lines()
@@ -133,62 +135,67 @@ class Forecast:
             latency.arrivals_per_s = 1 / max(self._gap_s.add(gap_s), 1e-6)
         self._arrived_s = max(arrived_s, self._arrived_s)
         latency.usual_work_s = self._work_s.add(work_s)
-        self._speeds.forget_a_little(latency.table)
+        if self._sampler.keeps_up:  # or it would forget faster than it learns
+            self._speeds.forget_a_little(latency.table)
 
     def start_prefill(self, job: Job, lease: Lease) -> float:
         """Call this before the lease is charged. Gives the time at which its prefill should end."""
-        index, now_s, fleet = lease.rank.index, lease.placed_s, self._fleet
-        stalls = self._stalls[index]
-        until_s = self.latency.start_prefill(index, lease.work_s, lease.uncached_tokens, now_s)
-        is_first = not (fleet.own.item(index, QUEUED) or fleet.foreign.item(index, QUEUED))
-        lease.runs_alone = is_first and (self.latency.groups[index] == INDEPENDENT or stalls.until_s <= now_s)
+        index, now_s, latency = lease.rank.index, lease.placed_s, self.latency
+        own, foreign = self._fleet.own.item, self._fleet.foreign.item
+        stalls, group = self._stalls[index], latency.groups[index]
+        until_s = latency.start_prefill(index, lease.work_s, lease.uncached_tokens, now_s)
+        is_first = not (own(index, QUEUED) or foreign(index, QUEUED))
+        lease.runs_alone = is_first and (group == INDEPENDENT or stalls.until_s <= now_s)
         lease.ahead_s = until_s - lease.work_s - now_s
-        lease.place = fleet.own.item(index, REQUESTS) + fleet.foreign.item(index, REQUESTS) + 1
+        lease.place = own(index, REQUESTS) + foreign(index, REQUESTS) + 1
         lease.stalls_s = stalls.read(now_s)
-        if job.leg is not Leg.DECODE and (group := self.latency.groups[index]) in self.latency.timed_groups:
+        if group in latency.timed_groups and job.leg is not Leg.DECODE:
             self._overlap.placed(job, lease, group, is_idle=lease.runs_alone and job.streams)
         if job.leg is Leg.PREFILL:  # which takes no slot
-            self._lines.add(self.latency, job, lease)
+            self._lines.add(latency, job, lease)
         else:
             lease.runs_alone &= self.slots.placed(lease, streams=job.streams)
         stalls.extend(until_s, now_s)
-        if job.leg is Leg.WHOLE and (watch := self._watches.get(lease.rank)) is not None:
+        if (watch := self._watches.get(lease.rank)) is not None and job.leg is Leg.WHOLE:
             watch.placed(lease, None if job.streams else until_s)
         return until_s
 
     def end_prefill(self, job: Job, lease: Lease, now_s: float) -> None:
-        index, stalls_s = lease.rank.index, self._stalls[lease.rank.index].read(now_s)
-        self.latency.end_prefill(index, lease.work_s, lease.uncached_tokens, now_s)
-        if job.leg is Leg.PREFILL:
-            self._lines.remove(self.latency, lease, now_s)
-        else:
-            self.latency.count_decoding(index, now_s, 1)
-            if lease.awaits_prefill and lease.saw_first_token:
+        index, latency, decodes = lease.rank.index, self.latency, job.leg is not Leg.PREFILL
+        stalls_s = self._stalls[index].read(now_s)
+        latency.end_prefill(index, lease.work_s, lease.uncached_tokens, now_s, decodes=decodes)
+        if not decodes:
+            self._lines.remove(latency, lease, now_s)
+        elif lease.saw_first_token:
+            if lease.awaits_prefill:
                 lease.awaits_prefill, lease.placed_s = False, now_s
-            if lease.saw_first_token:
-                self._watch_slots(job, lease, stalls_s - lease.stalls_s, now_s)
-            elif job.streams:
-                self.slots.stream_left(lease)
-        if (group := self.latency.groups[index]) in self.latency.timed_groups:
+            self._watch_slots(job, lease, stalls_s - lease.stalls_s, now_s)
+        elif job.streams:
+            self.slots.stream_left(lease)
+        if (group := latency.groups[index]) in latency.timed_groups:
             self._overlap.prefilled(lease, group, now_s)
-            self.latency.serial_share = self._overlap.serial_share
-            self.latency.pauses_waves = self._overlap.pauses_waves
+            latency.serial_share, latency.pauses_waves = self._overlap.serial_share, self._overlap.pauses_waves
         lease.prefilled_s, lease.stalls_s = now_s, stalls_s
-        if job.leg is Leg.WHOLE and lease.saw_first_token and (watch := self._watches.get(lease.rank)) is not None:
+        if lease.saw_first_token and (watch := self._watches.get(lease.rank)) is not None and job.leg is Leg.WHOLE:
             watch.prefilled(lease, now_s)
 
-    def end_request(self, job: Job, lease: Lease, usage: Usage | None, now_s: float) -> None:
-        """Call this before the lease is released. `usage` is None unless the request was served to its end."""
+    def end_request(self, job: Job, lease: Lease, usage: Usage | None, now_s: float) -> bool:
+        """Call this before the lease is released. `usage` is None unless the request was served to its end.
+
+        Says whether it is in the sample that is learned from.
+        """
         if job.leg is not Leg.PREFILL:
             self.slots.ended(lease, now_s)
-            self.latency.count_decoding(lease.rank.index, lease.prefilled_s, -1)
+            self.latency.end_decoding(lease.rank.index, lease.prefilled_s)
+        is_sampled = (usage is not None or lease.saw_first_token) and self._sampler.takes(len(self._ranks), now_s)
         if not job.is_pinned:
             usage = None
-        if job.leg is Leg.WHOLE and (watch := self._watches.get(lease.rank)) is not None:
+        if (watch := self._watches.get(lease.rank)) is not None and job.leg is Leg.WHOLE:
             is_telling = usage is not None and not lease.was_paused and lease.saw_first_token == job.streams
             watch.ended(lease, self._weighed_steps(lease, usage) if usage and is_telling else 0.0, now_s)
-        if usage is not None:
+        if usage is not None and is_sampled:
             self._learn(job, lease, usage, now_s)
+        return is_sampled
 
     def note_steps(self, steps: float) -> None:
         """Of one reply, after its first token."""

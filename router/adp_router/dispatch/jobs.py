@@ -1,8 +1,9 @@
 """A request as dispatch sees it, from its arrival to the end of its lease."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import Struct
 
 from adp_policies import BoolArray
 from adp_policies.legs import Leg
@@ -16,12 +17,13 @@ from adp_router.fleet.ranks import Rank
 from adp_router.prompts.apis import Api
 from adp_router.reuse.hybrid import Resume
 
+_EMBEDDINGS = Api.EMBEDDINGS.value
+
 Unpaired = Literal["cheaper", "arm", "unsplittable", "no_prefill", "no_decode", "no_transfer", "transfer_failed"]
 """Why a request of a split pool runs on one rank."""
 
 
-@dataclass(slots=True, eq=False, kw_only=True)
-class Lease:
+class Lease(Struct, eq=False, kw_only=True, gc=False):
     """The charge on a rank for one request. It is released exactly once."""
 
     rank: Rank
@@ -65,8 +67,7 @@ class Lease:
     """It is a decode leg that was sent with its prefill leg, which has not answered yet."""
 
 
-@dataclass(slots=True, eq=False, kw_only=True)
-class Job:
+class Job(Struct, eq=False, kw_only=True, gc=False):
     prompt: Prompt
     arrived_s: float
     number: int = 0
@@ -125,4 +126,4 @@ class Job:
 
     @property
     def generates(self) -> bool:
-        return not self.is_forwarded and self.route != Api.EMBEDDINGS.value
+        return not self.is_forwarded and self.route != _EMBEDDINGS

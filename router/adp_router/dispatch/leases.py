@@ -1,6 +1,7 @@
 """What placed requests put on their ranks, from the charge to the release."""
 
 from math import inf
+from operator import itemgetter
 
 import numpy as np
 from numba import types
@@ -17,7 +18,7 @@ from adp_router.dispatch.sharing import Sharing
 from adp_router.fleet import learning
 from adp_router.fleet.fleet import Fleet
 from adp_router.fleet.matching import Match, Trust, match
-from adp_router.fleet.ranks import GONE, QUEUED
+from adp_router.fleet.ranks import GONE
 from adp_router.messages.results import Usage
 
 _REMEMBER_FOR_S = 600.0
@@ -54,9 +55,7 @@ class Leases:
             work_s=0.0 if job.leg is Leg.DECODE else verdict.request.work_s.item(index),
             unanswered=unanswered is not None and bool(unanswered[index]),
             placed_s=now_s,
-            pending_keys=prompt.keys(fleet.match_block_size, fleet.key_model(prompt.scope))[
-                matched // fleet.match_block_size :
-            ],
+            pending_keys=found.keys[matched // fleet.match_block_size :],
         )
         self.jobs.add(job)
         lease.rank.placed_s = now_s
@@ -66,7 +65,8 @@ class Leases:
         until_s = self._forecast.start_prefill(job, lease)
         if not job.streams:
             self._estimates[job] = until_s
-            self.next_estimate_s = min(self.next_estimate_s, until_s)
+            if until_s < self.next_estimate_s:
+                self.next_estimate_s = until_s
         self._charge(job, lease, (1, lease.uncached_tokens, lease.uncached_tokens, prompt.length))
         if len(lease.pending_keys):
             fleet.table.store(lease.rank.pending_lane, lease.pending_keys, lease.pending_keys)
@@ -76,7 +76,7 @@ class Leases:
 
     def end_estimated_prefills(self, now_s: float) -> None:
         """They stop counting as queued. Their prompts stay pending, since nothing shows that they are stored."""
-        for job, until_s in sorted(self._estimates.items(), key=lambda item: item[1]):
+        for job, until_s in sorted(self._estimates.items(), key=itemgetter(1)):
             if until_s > now_s:
                 self.next_estimate_s = until_s
                 return
@@ -107,8 +107,8 @@ class Leases:
             self._fleet.table.unpin(lease.rank.learned_lane, lease.pinned_keys)
         if usage is not None and not lease.outlived_cache:
             self._learn_at_end(job, lease, usage)
-        self._forecast.end_request(job, lease, usage, now_s)
-        self._demand.ended(job, lease, usage, now_s)
+        if self._forecast.end_request(job, lease, usage, now_s):
+            self._demand.ended(job, lease, usage, now_s)
         if self.sharing is not None:
             self.sharing.remove(job, lease.rank.index)
         self._charge(job, lease, (-1, -lease.uncached_tokens, 0, -job.prompt.length))
@@ -142,9 +142,7 @@ class Leases:
         if lease.rank.index == GONE:
             return
         self._forecast.end_prefill(job, lease, now_s)
-        self._fleet.own[lease.rank.index, QUEUED] -= lease.uncached_tokens
-        if job.front is not None:
-            self.load_of_front[job.front][lease.rank.index, QUEUED] -= lease.uncached_tokens
+        self._charge(job, lease, (0, 0, -lease.uncached_tokens, 0))
 
     def _end_prefill(self, job: Job, lease: Lease, now_s: float) -> None:
         lease.prefilling = False
@@ -173,7 +171,7 @@ class Leases:
             mirrored = int(match(fleet, prompt, None).reported[rank.index])
             if mirrored + (rank.block_size or fleet.match_block_size) < prompt.length:
                 lease.stamps = learning.learn(fleet, rank, prompt)
-        if lease.stamps is None and prompt.exact and usage.prompt_tokens not in (None, prompt.length):
+        if lease.stamps is None and usage.prompt_tokens not in (None, prompt.length) and prompt.exact:
             learning.learn(fleet, rank, prompt)  # the engine made other tokens of it, so no report will match ours
         if (lease.stamps is None and lease.resume is None) or usage.cached_tokens is None or not job.is_pinned:
             return

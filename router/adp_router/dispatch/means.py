@@ -9,6 +9,7 @@ class Mean:
         self.value, self._count, self._over = prior, weight, over
 
     def add(self, sample: float) -> float:
-        self._count = min(self._count + 1, self._over)
+        if self._count < self._over:
+            self._count += 1
         self.value += (sample - self.value) / self._count
         return self.value

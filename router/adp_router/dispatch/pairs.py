@@ -1,11 +1,11 @@
 """In a split pool: whether a request runs as two legs or whole, and on which side."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 from math import inf
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from adp_policies import BoolArray, FloatArray, Ranks, Request
 from adp_policies.kernels import DUTY_AT

@@ -29,6 +29,7 @@ class Placer:
         self._decode: Placer | None = earlier and earlier._decode
         self._has_own_decode = False
         self.spec = spec
+        self.is_capped = spec.decode_max_active is not None
         self.policy = Policy(spec)
         self._pool = pool
         self._by_load = Policy(PolicySpec(preset="least-load", max_active=spec.max_active))

@@ -5,7 +5,10 @@ A conversation's match ends further on with each turn, so only a prefix that man
 
 from math import exp
 
+from adp_router.cache.kernels import Keys
+
 _FADES_OVER = 100
+_FADE = exp(-1 / _FADES_OVER)
 _BURST = 6
 _OWN_SHARE = 0.1
 _HYBRID_WEIGHT = 0.1
@@ -20,22 +23,23 @@ class Popularity:
         self.is_hybrid = False
         """A copy then takes two prefills, as only the second leaves a state at the fork, and it pushes out another."""
 
-    def of(self, key: int, own_share: float, *, is_stored: bool) -> float:
-        """A small burst on a prefix that is still being prefilled earns it no copies.
+    def of(self, keys: Keys, block_size: int, length: int, matched: int, expected: int, *, counts: bool) -> float:
+        """For a prompt's best match, in tokens. If it `counts`, the request is then added to the recent ones.
 
-        That holds less as more of each prompt is its own, since those parts would queue on one rank.
+        A small burst on a prefix that is still being prefilled earns it no copies. That holds less as more of each
+        prompt is its own, since those parts would queue on one rank.
         """
-        burst = 0.0 if is_stored else _BURST * max(1 - own_share / _OWN_SHARE, 0.0)
-        return max(self._uses(key) - burst, 0.0) * (_HYBRID_WEIGHT if self.is_hybrid else 1.0)
-
-    def count(self, key: int | None) -> None:
-        """Note a request, whose match ends at `key`, if it has one."""
-        self._requests += 1
-        if key is not None:
-            self._young[key] = self._uses(key) + 1, self._requests
-        if not self._requests % _GENERATION:
+        blocks, uses, number = expected // block_size, 0.0, self._requests
+        self._requests += counts
+        if 0 < blocks <= len(keys):
+            key = keys.item(blocks - 1)
+            uses, last = self._young.get(key) or self._old.get(key) or (0.0, number)
+            uses *= exp((last - number) / _FADES_OVER)
+            if counts:
+                self._young[key] = uses * _FADE + 1, number + 1
+            if matched // block_size != blocks:
+                own_share = max(1 - (blocks + 1) * block_size / length, 0.0)
+                uses = max(uses - _BURST * max(1 - own_share / _OWN_SHARE, 0.0), 0.0)
+        if counts and not self._requests % _GENERATION:
             self._young, self._old = {}, self._young
-
-    def _uses(self, key: int) -> float:
-        uses, request = self._young.get(key) or self._old.get(key) or (0.0, 0)
-        return uses and uses * exp((request - self._requests) / _FADES_OVER)
+        return uses * _HYBRID_WEIGHT if self.is_hybrid else uses

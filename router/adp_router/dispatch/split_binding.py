@@ -1,8 +1,10 @@
 """Binds the admitted jobs of a split pool: chooses the leg of each, and the policy that places it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from random import Random
+
+from msgspec.structs import replace
 
 from adp_policies import FloatArray, Ranks, Request
 from adp_policies.legs import Leg

@@ -1,11 +1,14 @@
 """How much of a prompt each rank holds: probes, mirrors, what was learned and what is pending, put together."""
 
 import enum
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
 from adp_policies import BoolArray, IntArray
+from adp_router.cache.kernels import Keys
 from adp_router.cache.keys import NO_LOOKAHEAD, Lookahead, Prompt
 from adp_router.cache.table import NO_LANE
 from adp_router.fleet.fleet import Fleet
@@ -22,7 +25,7 @@ class Trust(enum.Enum):
     LEARNED = enum.auto()
 
 
-class ProbeReport(NamedTuple):
+class ProbeReport(Struct, gc=False):
     """What the probes said about one prompt, for each rank of the fleet as it was laid out then."""
 
     layout: int
@@ -39,12 +42,12 @@ class ProbeReport(NamedTuple):
         """Where a rank has not answered this time, its earlier answer is still scored, though no longer predicted."""
         if self.unanswered is None or earlier is None or earlier.layout != self.layout:
             return self
-        return self._replace(
-            pending=np.where(self.unanswered, np.maximum(earlier.matched, earlier.pending), self.pending)
+        return replace(
+            self, pending=np.where(self.unanswered, np.maximum(earlier.matched, earlier.pending), self.pending)
         )
 
 
-class Match(NamedTuple):
+class Match(Struct, gc=False):
     reported: IntArray
     """By mirrors and probes alone. The audit judges this, also while it is not trusted."""
     matched: IntArray
@@ -53,6 +56,8 @@ class Match(NamedTuple):
     """What to score: the prediction, or more where a prefix is on its way to the rank."""
     reuse: IntArray | None
     """A row for each of `REUSE_NAMES`, in a pool that has any."""
+    keys: Keys
+    """The prompt's, at the fleet's `match_block_size`."""
 
 
 def lookaheads(fleet: Fleet) -> list[Lookahead]:
@@ -62,30 +67,25 @@ def lookaheads(fleet: Fleet) -> list[Lookahead]:
 
 
 def match(fleet: Fleet, prompt: Prompt, report: ProbeReport | None, trust: Trust = Trust.REPORTS) -> Match:
-    """Changes nothing."""
-    table, model = fleet.table, fleet.key_model(prompt.scope)
-    reported = np.zeros(len(fleet.ranks), np.int64) if report is None else report.matched.copy()
+    """Changes nothing. Only the `expected` that it gives is sure to be a new array."""
+    table, model, block_size = fleet.table, fleet.key_model(prompt.scope), fleet.match_block_size
+    keys = prompt.keys(block_size, model)
+    if report is None:
+        reported, reuse = np.zeros(len(fleet.ranks), np.int64), None
+    else:
+        reported, reuse = report.matched.copy() if fleet.mirror_lanes or fleet.reuse else report.matched, report.reuse
     for rule, lanes in fleet.mirror_lanes.items():
         rule.match(table, lanes, prompt, model, reported)
-
-    def extended(tokens: IntArray, lanes: IntArray) -> IntArray:
-        tokens = tokens.copy()
-        table.extend_matches(lanes, prompt.keys(fleet.match_block_size, model), fleet.match_block_size, tokens)
-        return tokens
-
-    trusts_reports = trust is not Trust.LEARNED
-    matched = reported if trusts_reports else np.zeros_like(reported)
+    matched = reported
     learned_lanes = fleet.learned_lanes if prompt.has_stand_ins or trust is not Trust.REPORTS else fleet.guessed_lanes
     if learned_lanes is not None:
-        matched = extended(matched, learned_lanes)
-    reuse = None if report is None else report.reuse
+        matched = np.zeros_like(reported) if trust is Trust.LEARNED else reported.copy()
+        table.extend_matches(learned_lanes, keys, block_size, matched)
     if fleet.reuse is not None:
-        reuse = fleet.reuse.refine(
-            prompt, reported, matched, reuse, report and report.search, trusts_reports=trusts_reports
-        )
-    expected = matched
-    if report is not None:
-        expected = np.maximum(expected, report.pending)
-        if report.unanswered is not None:
-            expected = extended(expected, np.where(report.unanswered, fleet.learned_lanes, NO_LANE))
-    return Match(reported, matched, extended(expected, fleet.pending_lanes), reuse)
+        search = None if report is None else report.search
+        reuse = fleet.reuse.refine(prompt, reported, matched, reuse, search, trusts_reports=trust is not Trust.LEARNED)
+    expected = matched.copy() if report is None else np.maximum(matched, report.pending)
+    if report is not None and report.unanswered is not None:
+        table.extend_matches(np.where(report.unanswered, fleet.learned_lanes, NO_LANE), keys, block_size, expected)
+    table.extend_matches(fleet.pending_lanes, keys, block_size, expected)
+    return Match(reported, matched, expected, reuse, keys)
