@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from adp_router.messages.bills import Delivered
 from adp_router.prompts.apis import Api
 from adp_router.request.observer import ReplyObserver
 from adp_router.request.rewriting import STREAM_FORMS
@@ -96,7 +97,7 @@ def test_the_first_token_is_the_first_event_that_carries_output(api, opening, ou
 def test_only_the_events_of_output_stand_in_for_tokens(api, opening, output, ending, count, size):
     observer = observed(opening + output * count, size, api)
     observer.add(ending)
-    assert observer.delivered(None) == (None, None, None, count)
+    assert observer.delivered(None) == Delivered(None, None, None, count)
 
 
 TOLD = {"usage": {"input_tokens": 40, "output_tokens": 9}}

@@ -1,9 +1,9 @@
 """The routes that say where a request went, or would go, and why."""
 
 import time
-from dataclasses import replace
 
 from aiohttp import web
+from msgspec.structs import replace
 
 from adp_policies.legs import Leg
 from adp_router.dispatch.pairs import decode_leg

@@ -1,8 +1,11 @@
 """The sidecar's side of the probe: what this router tells others of its ranks."""
 
 import numpy as np
+from numba import types
 from numpy.typing import NDArray
 
+from adp_policies import BoolArray, FloatArray, IntArray
+from adp_policies.compiled import BOOLS, FLOATS, INTS, kernel
 from adp_router.cache.keys import HASH_NAME, LOOKAHEAD_HASH_NAME
 from adp_router.dispatch.dispatcher import Dispatcher
 from adp_router.fleet.fleet import Fleet
@@ -13,6 +16,7 @@ from adp_router.messages.table import RankTable
 from adp_router.probe import frames
 
 _LARGEST = 2**31 - 1
+_FIRST_LOAD = frames.LOAD.start
 
 
 def hello(fleet: Fleet, table: RankTable, peer_token: str | None) -> frames.Hello:
@@ -40,11 +44,24 @@ def hello(fleet: Fleet, table: RankTable, peer_token: str | None) -> frames.Hell
 def rows(dispatcher: Dispatcher, found: Match, asker: str | None) -> NDArray[np.int32]:
     """A row for each rank. The load that the router `asker` has placed here is left out."""
     fleet = dispatcher.fleet
-    load = dispatcher.load_apart_from(asker)
-    answer = np.zeros((len(fleet.ranks), frames.FIELDS), np.int32)
-    answer[:, frames.MATCHED] = found.matched
-    answer[:, frames.PENDING] = found.expected * (found.expected > found.matched)
-    answer[:, frames.FLAGS] = (frames.ANSWERED | frames.HAS_LOAD | frames.DOWN) - frames.DOWN * fleet.available
-    answer[:, frames.LOAD] = np.minimum(load, _LARGEST)
-    answer[:, frames.KV_USAGE] = fleet.kv_usage * frames.KV_USAGE_SCALE
+    answer = np.empty((len(fleet.ranks), frames.FIELDS), np.int32)
+    _fill(answer, found.matched, found.expected, fleet.available, dispatcher.load_apart_from(asker), fleet.kv_usage)
     return answer
+
+
+@kernel(types.int32[:, ::1], INTS, INTS, BOOLS, types.int64[:, ::1], FLOATS)
+def _fill(
+    answer: NDArray[np.int32],
+    matched: IntArray,
+    expected: IntArray,
+    available: BoolArray,
+    load: IntArray,
+    kv_usage: FloatArray,
+) -> None:
+    for rank in range(len(answer)):
+        answer[rank, frames.MATCHED] = matched[rank]
+        answer[rank, frames.PENDING] = expected[rank] if expected[rank] > matched[rank] else 0
+        answer[rank, frames.FLAGS] = frames.ANSWERED | frames.HAS_LOAD | (0 if available[rank] else frames.DOWN)
+        for column in range(load.shape[1]):
+            answer[rank, _FIRST_LOAD + column] = min(load[rank, column], _LARGEST)
+        answer[rank, frames.KV_USAGE] = kv_usage[rank] * frames.KV_USAGE_SCALE

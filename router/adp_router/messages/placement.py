@@ -13,7 +13,7 @@ ANY_POOL = ""
 """The pool of an errand that names no model."""
 
 
-class FrontChoice(Struct):
+class FrontChoice(Struct, gc=False):
     """What a front router has decided, and tells its sidecar."""
 
     router: str
@@ -26,7 +26,7 @@ class FrontChoice(Struct):
     max_hold_s: float
 
 
-class Gateway(Struct):
+class Gateway(Struct, gc=False):
     """What is known of the gateway for which an endpoint is picked."""
 
     subset: frozenset[str] | None
@@ -42,7 +42,7 @@ class Gateway(Struct):
         return self.subset is None or not self.subset.isdisjoint((str(destination), destination.host))
 
 
-class PlacementRequest(Struct):
+class PlacementRequest(Struct, gc=False):
     pool: str
     prompt: Prompt
     request_id: str = ""
@@ -73,7 +73,7 @@ class PlacementRequest(Struct):
     gateway: Gateway | None = None
 
 
-class Address(Struct, frozen=True, cache_hash=True):
+class Address(Struct, frozen=True, cache_hash=True, gc=False):
     """How to reach an endpoint."""
 
     url: str
@@ -85,7 +85,7 @@ class Address(Struct, frozen=True, cache_hash=True):
     destination: HostPort | None = None
 
 
-class RankLease(Struct):
+class RankLease(Struct, gc=False):
     """Leave to send a request to one rank."""
 
     rank_id: str
@@ -103,7 +103,7 @@ class RankLease(Struct):
     """None unless the pool is split."""
 
 
-class Pairing(Struct):
+class Pairing(Struct, gc=False):
     """How the decode leg finds what the prefill leg has computed."""
 
     protocol: ProtocolName
@@ -118,7 +118,7 @@ class Pairing(Struct):
     auth_key: str | None = None
 
 
-class Placement(Struct):
+class Placement(Struct, gc=False):
     """Where one attempt goes. No lease means no retry.
 
     With `pairing`, the first lease is for the prefill leg. The decode leg has the second, or gets one later.

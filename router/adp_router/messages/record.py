@@ -12,7 +12,7 @@ BY_GATEWAY, BY_DEADLINE = UNSEEN = "gateway", "deadline"
 """How the lease of a reply that the router has not seen may end: with its gRPC stream, or by the clock."""
 
 
-class RequestRecord(Struct):
+class RequestRecord(Struct, gc=False):
     id: str
     route: str
     arrived_s: float
@@ -61,9 +61,10 @@ class RequestRecord(Struct):
     def bill(self) -> Bill | None:
         if (delivered := self.delivered) is None:
             return None
-        if self.cached_tokens != delivered.cached_tokens and (self.cached_tokens is not None or self.is_paired):
-            delivered = delivered._replace(cached_tokens=self.cached_tokens)  # a decode rank counts all it fetched
-        return bill_for(delivered, self.prompt_tokens or 0, self.matched_tokens or 0)
+        cached = self.cached_tokens
+        if cached is None and not self.is_paired:  # a decode rank counts all that it fetched
+            cached = delivered.cached_tokens
+        return bill_for(delivered, cached, self.prompt_tokens or 0, self.matched_tokens or 0)
 
     @property
     def is_paired(self) -> bool:
@@ -88,9 +89,9 @@ class RequestRecord(Struct):
             "prompt_tokens": self.prompt_tokens,
             "matched_tokens": self.matched_tokens,
             "cached_tokens": self.cached_tokens,
-            "output_tokens": (bill and bill.tokens["output"]) or self.output_tokens,
+            "output_tokens": (bill and bill.output) or self.output_tokens,
             "billed": bill and bill.tokens,
-            "estimated": bill and bill.estimated,
+            "estimated": bill and list(bill.estimated),
             "fallback": self.fallback,
             "attempts": self.attempts,
             "placement_ms": placement_ms,

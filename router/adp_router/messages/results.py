@@ -119,7 +119,7 @@ class Usage(NamedTuple):
     """Of a stream that told no counts: about one for each token."""
 
 
-class Outcome(Struct):
+class Outcome(Struct, gc=False):
     """What the scheduler is told of an attempt."""
 
     result: Result = Result.CLIENT_LEFT

@@ -67,9 +67,12 @@ class Audit:
             return
         error = lease.matched_tokens - cached
         outcome = "exact" if not error else "over" if error > 0 else "under"
-        self._metrics.predictions(self._fleet.name, rank.id, outcome).inc()
-        self._metrics.prediction_error(self._fleet.name, rank.id).inc(abs(error))
-        if (is_untouched or not rank.is_guessed) and (cached or lease.reported_tokens):
+        self._metrics.predictions(self._fleet.name, rank.id, outcome).value += 1
+        self._metrics.prediction_error(self._fleet.name, rank.id).value += abs(error)
+        if (cached or lease.reported_tokens) and (is_untouched or not rank.is_guessed):
+            if cached == lease.reported_tokens:
+                drift.note_right()
+                return
             miss = Miss(rank, lease.reported_tokens, cached, length_differs, job.prompt.scope.salt is not None)
             self._judge(drift, lease, miss)
 

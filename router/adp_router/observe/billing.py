@@ -36,8 +36,9 @@ class Billing:
                 self._unlisted[tenant] = 0
             else:
                 tenant = OTHERS
-        for kind, tokens in bill.tokens.items():
-            self._tokens(pool, tenant, kind, _BASES[kind in bill.estimated]).inc(tokens)
+        self._tokens(pool, tenant, "prompt", _BASES["prompt" in bill.estimated]).value += bill.prompt
+        self._tokens(pool, tenant, "cached", _BASES["cached" in bill.estimated]).value += bill.cached
+        self._tokens(pool, tenant, "output", _BASES["output" in bill.estimated]).value += bill.output
 
     def prune(self) -> Collection[str]:
         """Those that have long been idle make room. Gives the names whose series stay."""

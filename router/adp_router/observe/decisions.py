@@ -2,11 +2,12 @@
 
 import time
 from collections import OrderedDict
-from dataclasses import dataclass
 from itertools import compress, islice
 from math import isfinite
 from typing import Any
 from weakref import WeakKeyDictionary
+
+from msgspec import Struct
 
 from adp_policies import BoolArray
 from adp_policies.legs import Leg
@@ -51,14 +52,13 @@ def reason_for(fleet: Fleet, verdict: Verdict, job: Job) -> str | None:
     if verdict.rank is None or verdict.decided_by != "cost":
         return verdict.decided_by
     expected = verdict.request.expected_tokens
-    side = side_of(fleet, job, verdict)
+    side = None if fleet.split is None else side_of(fleet, job, verdict)
     rivals = expected if side is None else expected[side]
     best = rivals.item(rivals.argmax())
     return "no_match" if not best else "best_match" if expected.item(verdict.rank) == best else "outweighed"
 
 
-@dataclass(slots=True)
-class Attempt:
+class Attempt(Struct, gc=False):
     verdict: Verdict
     why: str | None
     inputs: list[RankInputs]
@@ -118,8 +118,7 @@ class Attempt:
         return described | {"why": self.why, "retry": first.retry, "shadow": shadow, **legs, "ranks": ranks}
 
 
-@dataclass(slots=True)
-class Decision:
+class Decision(Struct, gc=False):
     request_id: str | None
     pool: str
     tenant: str | None
@@ -200,7 +199,7 @@ class Decisions:
         lease, now_s = job.lease, time.monotonic()
         assert lease is not None
         verdict, ranks = lease.verdict, len(lease.verdict.ranks.ids)
-        verdict.request.leading_tokens = NO_TOKENS  # a view, which would keep the whole prompt
+        verdict.request.tokens = NO_TOKENS
         decision = self._kept.get(request.request_id)
         if decision is None and job.follows_prefill:  # it has made way, and half of it would mislead
             return
@@ -224,7 +223,8 @@ class Decisions:
             )
             decision.arm = job.arm if fleet.config.arms else None
             size += _DECISION_BYTES
-        attempt.note_leg(fleet, job)
+        if job.may_pair or job.unpaired or fleet.split is not None:
+            attempt.note_leg(fleet, job)
         if job.follows_prefill:
             attempt.prefill = decision.attempts.pop()
         if attempt.prefill is None or job.leg is Leg.WHOLE:  # the hit that counts is that of the rank which prefills

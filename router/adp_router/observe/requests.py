@@ -57,7 +57,7 @@ class RequestTelemetry:
         self.workers[number] = WorkerMemory(token_cache_bytes, buffered_bytes)
 
     def reloaded(self, *, was_refused: bool) -> None:
-        self.metrics.reloads("refused" if was_refused else "applied").inc()
+        self.metrics.reloads("refused" if was_refused else "applied").value += 1
         self.last_reload_was_refused = was_refused
 
     def prune(self, pools: Sequence[Dispatcher]) -> None:
@@ -87,16 +87,16 @@ class RequestTelemetry:
         why = reason_for(fleet, job.lease.verdict, job)
         if not job.follows_prefill:
             if job.leg is not Leg.DECODE:
-                metrics.prompt_tokens(name, rank).inc(job.prompt.length)
-                metrics.matched_tokens(name, rank).inc(matched_tokens)
+                metrics.prompt_tokens(name, rank).value += job.prompt.length
+                metrics.matched_tokens(name, rank).value += matched_tokens
             if job.retry is not None:
-                metrics.retries(name, job.retry).inc()
+                metrics.retries(name, job.retry).value += 1
             if job.ticket and job.held_for is None:  # one that waited may have been probed again
                 metrics.probe(name).observe(job.probed_s - job.arrived_s)
             metrics.hold(name).observe(job.lease.verdict.held_s)
-            metrics.placements(name, why).inc()
+            metrics.placements(name, why).value += 1
         if shadow is not None:
-            metrics.shadow_placements(name, shadow.outcome).inc()
+            metrics.shadow_placements(name, shadow.outcome).value += 1
         self.decisions.placed(fleet, feeds, job, request, matched_tokens, why, shadow)
         return why
 
@@ -105,8 +105,8 @@ class RequestTelemetry:
         self.history.served(job, usage)
         if usage.cached_tokens is not None:
             name, rank, reported = fleet.name, job.lease.rank.id, usage.prompt_tokens or job.prompt.length
-            self.metrics.reported_tokens(name, rank).inc(reported)
-            self.metrics.cached_tokens(name, rank).inc(usage.cached_tokens)
+            self.metrics.reported_tokens(name, rank).value += reported
+            self.metrics.cached_tokens(name, rank).value += usage.cached_tokens
 
     def record(self, job: Job, usage: Usage) -> None:
         if self._recorder is not None:
@@ -114,12 +114,12 @@ class RequestTelemetry:
 
     def finished(self, record: RequestRecord, why: str | None, held_s: float | None) -> None:
         metrics, pool = self.metrics, record.pool
-        metrics.requests(pool, record.rank, record.status, record.ended_by).inc()
+        metrics.requests(pool, record.rank, record.status, record.ended_by).value += 1
         if record.fallback is not None:
-            metrics.fallbacks(pool, record.fallback).inc()
+            metrics.fallbacks(pool, record.fallback).value += 1
             self.fallbacks.note(record)
         if record.stale_connections:
-            metrics.retries(pool, "stale_connection").inc(record.stale_connections)
+            metrics.retries(pool, "stale_connection").value += record.stale_connections
         if record.placement_s is not None:
             metrics.placement(pool).observe(record.placement_s)
         if record.placement_s is not None and record.ended_by != BY_DEADLINE:
@@ -130,7 +130,7 @@ class RequestTelemetry:
                 decode_s = record.duration_s - record.ttft_s
                 metrics.time_between_tokens(pool).observe(decode_s / (record.output_tokens - 1))
         if record.prefill_rank or record.unpaired:
-            metrics.pairs(pool, record.unpaired or "paired").inc()
+            metrics.pairs(pool, record.unpaired or "paired").value += 1
             for histogram, seconds in (
                 (metrics.prefill, record.prefill_s),
                 (metrics.handover, record.handover_s),

@@ -32,9 +32,16 @@ _LEGS = {leg.encode(): leg for leg in Leg}
 _quoted = lru_cache(1024)(quote)
 _MAX_COUNT = 2**31 - 1
 _PRIORITY_OFFSET = 100  # so that the header holds a whole number
+_MAX_DIGITS = 20
+_COUNTS = {
+    OURS + name: b"%d" % _PRIORITY_OFFSET if name == b"priority" else b"0"
+    for name in b"prompt-tokens matched-tokens max-hold-ms rank ticket priority streams lease-ms".split()
+}
+"""The headers that hold whole numbers, each with its default."""
+_MOST = [{b"x-adp-ticket": 2**64, b"x-adp-priority": 2 * _PRIORITY_OFFSET}.get(name, _MAX_COUNT) for name in _COUNTS]
 
 
-class FromPeer(Struct):
+class FromPeer(Struct, gc=False):
     request_id: str
     model: str | None
     adapter: str | None
@@ -68,7 +75,7 @@ def write_request(lease: RankLease, router_id: str, request: PlacementRequest, l
         f"x-adp-ticket: {lease.ticket}\r\n"
         f"x-adp-prompt-tokens: {request.prompt.length}\r\n"
         f"x-adp-matched-tokens: {lease.matched_tokens}\r\n"
-        f"x-adp-streams: {request.streams and lease.leg is not Leg.PREFILL:d}\r\n"
+        f"x-adp-streams: {1 if request.streams and lease.leg is not Leg.PREFILL else 0}\r\n"
         f"x-adp-priority: {request.priority + _PRIORITY_OFFSET}\r\n"
         f"x-adp-max-hold-ms: {int(lease.max_hold_s * 1000)}\r\n{text}"
     ).encode()
@@ -78,27 +85,26 @@ def read_request(read: dict[bytes, bytes]) -> FromPeer | None:
     """Call this only for a peer. None if it has made no choice."""
     if b"x-adp-rank" not in read:
         return None
+    texts = list(map(read.get, _COUNTS, _COUNTS.values()))
+    if not all(map(bytes.isdigit, texts)) or max(map(len, texts)) > _MAX_DIGITS:
+        name = next(name for name, text in zip(_COUNTS, texts, strict=True) if not text.isdigit() or text[_MAX_DIGITS:])
+        raise RefusedError(400, "bad_peer_header", f"The header {name.decode()} is not a whole number.")
+    prompt_tokens, matched, hold_ms, rank, ticket, priority, streams, lease_ms = map(min, map(int, texts), _MOST)
+    model, adapter, rank_id = map(_name, map(read.get, (b"x-adp-model", b"x-adp-adapter", b"x-adp-rank-id")))
+    router, request_id = _word(read.get(b"x-adp-router", b"")), _word(read.get(b"x-adp-request-id", b""))
+    choice = FrontChoice(router, rank, rank_id, ticket, min(matched, prompt_tokens), hold_ms / 1000)
+    leg, lease_s = _LEGS.get(read.get(b"x-adp-leg", b"")), lease_ms / 1000 if b"x-adp-lease-ms" in read else inf
+    priority -= _PRIORITY_OFFSET
+    return FromPeer(request_id, model, adapter, prompt_tokens, bool(streams), priority, choice, leg, lease_s)
 
-    def count(name: bytes, most: int = _MAX_COUNT, default: bytes = b"0") -> int:
-        value = read.get(OURS + name, default)
-        if not value.isdigit() or len(value) > 20:
-            raise RefusedError(400, "bad_peer_header", f"The header x-adp-{name.decode()} is not a whole number.")
-        return min(int(value), most)
 
-    def word(name: bytes) -> str:
-        return quote(read.get(OURS + name, b"")[:64])
+@lru_cache(256)
+def _name(quoted: bytes | None) -> str | None:
+    return unquote(quoted) if quoted else None
 
-    model, adapter, rank_id = (
-        unquote(read.get(OURS + name, b"")) or None for name in (b"model", b"adapter", b"rank-id")
-    )
-    prompt_tokens = count(b"prompt-tokens")
-    matched_tokens = count(b"matched-tokens", prompt_tokens)
-    hold_s = count(b"max-hold-ms") / 1000
-    choice = FrontChoice(word(b"router"), count(b"rank"), rank_id, count(b"ticket", 2**64), matched_tokens, hold_s)
-    priority = count(b"priority", 2 * _PRIORITY_OFFSET, b"%d" % _PRIORITY_OFFSET) - _PRIORITY_OFFSET
-    streams, leg = bool(count(b"streams")), _LEGS.get(read.get(OURS + b"leg", b""))
-    lease_s = count(b"lease-ms") / 1000 if b"x-adp-lease-ms" in read else inf
-    return FromPeer(word(b"request-id"), model, adapter, prompt_tokens, streams, priority, choice, leg, lease_s)
+
+def _word(text: bytes) -> str:
+    return text[:64].decode() if text.isalnum() else quote(text[:64])
 
 
 def result_of_error(status: int, code: str) -> Result | None:

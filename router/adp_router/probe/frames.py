@@ -34,8 +34,11 @@ KV_USAGE_SCALE = 1_000_000
 
 _HEAD = struct.Struct("<IB")
 _QUERY = struct.Struct("<QI4x")
+_KEYS = struct.Struct(_HEAD.format + _QUERY.format[1:])
 _KEY_SET = struct.Struct("<IH?x")
 _REPLY = struct.Struct("<QHHH2x")
+_WHOLE_REPLY = struct.Struct(_HEAD.format + _REPLY.format[1:])
+_HEAD_BYTES, _WHOLE_REPLY_BYTES = _HEAD.size, _WHOLE_REPLY.size
 
 
 class FrameError(Exception):
@@ -77,30 +80,37 @@ class Splitter:
 
     def __init__(self) -> None:
         self._rest = bytearray()
+        self._needed = 0
+        """How long the rest has to be before there is more to read in it."""
 
     def feed(self, data: bytes) -> Iterator[tuple[int, bytes]]:
         if self._rest:
             self._rest += data
-            if len(self._rest) < _HEAD.size or len(self._rest) < _HEAD.size + self._head(self._rest, 0)[0]:
+            if len(self._rest) < self._needed:
                 return
             data, self._rest = bytes(self._rest), bytearray()
         at, size = 0, len(data)
-        while size - at >= _HEAD.size:
-            length, kind = self._head(data, at)
-            end = at + _HEAD.size + length
+        while at < size:
+            end = start = at + _HEAD_BYTES
+            if start <= size:
+                length, kind = _HEAD.unpack_from(data, at)
+                if length > MAX_FRAME_BYTES:
+                    raise FrameError("a frame is too long")
+                end += length
             if end > size:
-                break
-            yield kind, data[at + _HEAD.size : end]
+                self._rest, self._needed = bytearray(data[at:]), end - at
+                return
+            yield kind, data[start:end]
             at = end
-        if at < size:
-            self._rest += data[at:]
 
-    @staticmethod
-    def _head(data: bytes | bytearray, at: int) -> tuple[int, int]:
-        length, kind = _HEAD.unpack_from(data, at)
-        if length > MAX_FRAME_BYTES:
-            raise FrameError("a frame is too long")
-        return length, kind
+    def whole_reply(self, data: bytes) -> tuple[int, int, bytes] | None:
+        """What `feed` and `read_reply` would make of a read that is just one reply, as nearly all are."""
+        if self._rest or len(data) <= _WHOLE_REPLY_BYTES:
+            return None
+        length, kind, ticket, queries, ranks, fields = _WHOLE_REPLY.unpack_from(data)
+        rows = data[_WHOLE_REPLY_BYTES:]
+        fits = length + _HEAD_BYTES == len(data) and len(rows) == queries * ranks * ROW_BYTES
+        return (ticket, queries, rows) if fits and kind == REPLY and fields == FIELDS else None
 
 
 def _frame(kind: int, *parts: bytes) -> bytes:
@@ -122,7 +132,7 @@ def read_hello(payload: bytes) -> Hello:
 
 
 def write_keys(ticket: int, block_size: int, keys: Keys) -> bytes:
-    return _frame(KEYS, _QUERY.pack(ticket, block_size), keys.tobytes())
+    return _KEYS.pack(_QUERY.size + keys.nbytes, KEYS, ticket, block_size) + keys.tobytes()
 
 
 def write_key_sets(ticket: int, block_size: int, sets: Mapping[Lookahead, Keys]) -> bytes:

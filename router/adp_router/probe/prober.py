@@ -200,6 +200,14 @@ class Prober:
 
     def _deliver(self, target: Target, ticket: int, queries: int, rows: bytes | str) -> None:
         """One reply may span several rounds, of which the first may be over."""
+        round_ = self._open.get(ticket)
+        is_all = round_ is not None and round_.first_ticket == ticket and round_.due.get(target) == queries
+        if round_ is not None and is_all and type(rows) is bytes:
+            round_.take(target, 0, queries, rows)
+            del round_.due[target]
+            if not round_.due:
+                self._finish(round_)
+            return
         size = len(rows) // queries
         while queries:
             round_, taken = self._open.get(ticket), 1

@@ -53,13 +53,14 @@ class Round:
         self.row_layout = row_layout
         self.own = own
         """This router's load when the queries left."""
-        self._answers = bytearray(len(self.prompts) * len(row_layout.seats) * frames.ROW_BYTES)
+        self.queries = len(self.prompts)
+        self._answers = bytearray(self.queries * len(row_layout.seats) * frames.ROW_BYTES)
 
     def as_frames(self, hello: frames.Hello) -> bytes:
         """A prompt that is too long for a frame is asked about in part."""
-        block_size = hello.block_size if hello.hash in (HASH_NAME, LOOKAHEAD_HASH_NAME) else None
-        written = self._written.get((block_size, hello.model, hello.lookaheads))
-        if written is None:
+        form = hello.block_size, hello.hash, hello.model, hello.lookaheads
+        if (written := self._written.get(form)) is None:
+            block_size = hello.block_size if hello.hash in (HASH_NAME, LOOKAHEAD_HASH_NAME) else None
             parts = []
             for ticket, prompt in enumerate(self.prompts, self.first_ticket):
                 known = min(prompt.known, frames.MAX_QUERY_TOKENS)
@@ -75,7 +76,7 @@ class Round:
                 else:
                     keys = prompt.keys(block_size, model)
                     parts.append(frames.write_keys(ticket, block_size, keys[: known // block_size]))
-            written = self._written[block_size, hello.model, hello.lookaheads] = b"".join(parts)
+            written = self._written[form] = b"".join(parts)
         return written
 
     def as_json(self, at: int) -> orjson.Fragment:
@@ -86,9 +87,9 @@ class Round:
     def take(self, target: object, at: int, queries: int, rows: bytes) -> None:
         """The answers to `queries` queries from the one at `at` on. Ranks beyond the target's own are passed over."""
         before, own = self.row_layout.spans[target]
-        size, given = own * frames.ROW_BYTES, len(rows) // queries
-        start = (before * len(self.prompts) + at * own) * frames.ROW_BYTES
-        if given != size:
+        start = (before * self.queries + at * own) * frames.ROW_BYTES
+        if len(rows) != queries * (size := own * frames.ROW_BYTES):
+            given = len(rows) // queries
             rows = b"".join(rows[n * given :][: min(given, size)].ljust(size, b"\0") for n in range(queries))
         self._answers[start : start + len(rows)] = rows
 
@@ -110,12 +111,12 @@ class Round:
     def complete(self, reports: list[ProbeReport]) -> list[ProbeReport]:
         if self.extras is not None:
             for at, (reuse, search) in self.extras.items():
-                reports[at] = reports[at]._replace(reuse=reuse, search=search)
+                reports[at].reuse, reports[at].search = reuse, search
         return reports
 
     def answers(self) -> tuple[IntArray, bool]:
         """By query, field and rank. Also whether every rank answered each as a healthy sidecar does."""
-        table = np.empty((len(self.prompts), frames.FIELDS, len(self.row_layout.seats)), np.int64)
+        table = np.empty((self.queries, frames.FIELDS, len(self.row_layout.seats)), np.int64)
         known = np.array([prompt.known for prompt in self.prompts])
         return table, _spread(np.frombuffer(self._answers, np.int32), self.row_layout.seats, known, table)
 

@@ -95,6 +95,9 @@ class Stream(asyncio.Protocol):
         try:
             if self._parser is not None:
                 data = self._read_head(self._parser, data)
+            elif (reply := self._splitter.whole_reply(data)) is not None:
+                self._on_reply(*reply)
+                return
             for kind, payload in self._splitter.feed(data):
                 if kind == frames.REPLY:
                     self._on_reply(*frames.read_reply(payload))

@@ -71,12 +71,13 @@ class Target:
 
     def ask(self, round_: Round, now_s: float) -> str | None:
         """Send the round's queries. Gives the reason if no answer should be waited for."""
+        stream, silent_s, is_silent = self.stream, 0.0, False
         if not self._unanswered:
             self._silent_since_s = now_s
-        self._unanswered += len(round_.prompts)
-        silent_s = now_s - self._silent_since_s if self._unanswered > _SILENT_AFTER_QUERIES else 0
-        is_silent = silent_s > _SILENT_AFTER_S and silent_s > self._fleet.config.probe_timeout
-        stream = self.stream
+        elif self._unanswered + round_.queries > _SILENT_AFTER_QUERIES:
+            silent_s = now_s - self._silent_since_s
+            is_silent = silent_s > _SILENT_AFTER_S and silent_s > self._fleet.config.probe_timeout
+        self._unanswered += round_.queries
         if stream is not None and stream.hello is not None:
             if is_silent and silent_s > _DEAD_AFTER_S:
                 stream.close()
@@ -84,8 +85,8 @@ class Target:
                 return "backed_up"
             else:
                 stream.send(round_.as_frames(stream.hello))
-        elif len(self._calls) + len(round_.prompts) <= (_MAX_CALLS_WHILE_SILENT if is_silent else _MAX_CALLS):
-            for at in range(len(round_.prompts)):
+        elif len(self._calls) + round_.queries <= (_MAX_CALLS_WHILE_SILENT if is_silent else _MAX_CALLS):
+            for at in range(round_.queries):
                 self._calls.start(self._call(round_.first_ticket + at, round_.as_json(at)))
         else:
             return "backed_up"

@@ -23,7 +23,7 @@ _MAX_COUNTED_PROMPTS = 256  # of a batch; the others are weighed by their size
 _log = logging.getLogger(__name__)
 
 
-class Draft(Struct):
+class Draft(Struct, gc=False):
     """`segments` make the prompt: text to tokenize, and stand-ins for media. Or they are the client's ids alone."""
 
     segments: list[str | Tokens]

@@ -2,6 +2,7 @@
 
 import hmac
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 from msgspec import Struct
 
@@ -32,7 +33,7 @@ _DROPPED = HOP_BY_HOP | {b"host", b"content-length", b"content-encoding", b"acce
 _READ = frozenset({REQUEST_ID, PIN, STRICT, b"connection", SUBAGENT, *CONVERSATIONS})
 
 
-class Headers(Struct):
+class Headers(Struct, gc=False):
     passed: bytes
     """The lines that go on, less the credentials."""
     credentials: bytes
@@ -43,12 +44,10 @@ def sort_headers(raw: RawHeaders, also_dropped: frozenset[bytes] = frozenset()) 
     passed = credentials = b""
     read: dict[bytes, bytes] = {}
     for header in raw:
-        key = header[0].lower()
-        if key in _READ or key.startswith(OURS):
-            read[key] = read[key] + b"," + header[1] if key == b"connection" and key in read else header[1]
-            if key not in _READ:
-                continue
-        if key in _DROPPED or key in also_dropped:
+        key, is_read, goes_on = _kind_of(header[0])
+        if is_read:
+            read[key] = read[key] + b"," + header[1] if key in read and key == b"connection" else header[1]
+        if not goes_on or key in also_dropped:
             continue
         if key in CREDENTIALS:
             credentials += b"%b: %b\r\n" % header
@@ -57,6 +56,13 @@ def sort_headers(raw: RawHeaders, also_dropped: frozenset[bytes] = frozenset()) 
     if (named := read.pop(b"connection", None)) and not also_dropped and (names := named_by_connection(named)):
         return sort_headers(raw, names)
     return Headers(passed, credentials, read)
+
+
+@lru_cache(256)
+def _kind_of(name: bytes) -> tuple[bytes, bool, bool]:
+    """Its name in lower case, whether the router reads it, and whether it goes on."""
+    key = name.lower()
+    return key, key in _READ or key.startswith(OURS), key not in _DROPPED and not key.startswith(OURS)
 
 
 def named_by_connection(value: bytes | None) -> frozenset[bytes]:
@@ -82,4 +88,7 @@ def bearer_token(raw: RawHeaders) -> bytes:
 
 def is_among(token: bytes, tokens: Iterable[str]) -> bool:
     """Takes the same time wherever the texts differ."""
-    return sum(hmac.compare_digest(token, known.encode()) for known in tokens) > 0
+    is_known = False
+    for known in tokens:
+        is_known |= hmac.compare_digest(token, known.encode())
+    return is_known

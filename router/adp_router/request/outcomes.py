@@ -2,6 +2,8 @@
 
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from adp_router.messages.bills import Delivered
 from adp_router.messages.link import SchedulerLink
 from adp_router.messages.placement import RankLease
@@ -88,7 +90,7 @@ def bill(context: RequestContext, delivered: Delivered, usage: Usage | None) -> 
     if context.peer is not None:
         return
     if api is not None:
-        record.delivered = delivered._replace(output_tokens=0) if api is Api.EMBEDDINGS else delivered
+        record.delivered = replace(delivered, output_tokens=0) if api is Api.EMBEDDINGS else delivered
     elif context.route.way is Way.PLACED and usage is not None and usage.prompt_tokens:
         # The router has not read its prompt, so only the engine's count will do.
         record.delivered = Delivered(usage.prompt_tokens, usage.cached_tokens or 0, usage.output_tokens or 0)

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
@@ -67,7 +67,7 @@ class Reception:
             route, target = preflight_of(route), route.path.format(id="-")
         if route is None or method not in route.methods or route.way is Way.OWN:
             return None
-        record = RequestRecord(os.urandom(16).hex(), route.path, self.clock())
+        record = RequestRecord(_new_id(), route.path, self.clock())
         context = RequestContext(record, route.api, target, headers, route, task=asyncio.current_task())
         if self.tracing is not None:
             context.spans = self.tracing.begin(context, method)
@@ -111,7 +111,7 @@ class Reception:
         route = self.intake.routes.find(path)
         if path == HEALTH and route is not None and method in route.methods:
             return await self._for_pages(self._health(headers), headers)
-        record = RequestRecord(os.urandom(16).hex(), clip(path), self.clock())
+        record = RequestRecord(_new_id(), clip(path), self.clock())
         try:
             if route is None:
                 why = f"It administers an engine, so {USE_BROADCAST}" if path in ADMINISTERING else _LIST_IT
@@ -154,6 +154,15 @@ class Reception:
         tenant = intake.tenants.identify(headers, origin)
         record.tenant = tenant.name
         return [model for model in await self.scheduler.list_models(None) if intake.shows(tenant, model["id"])]
+
+
+def _ids() -> Iterator[str]:
+    """One call of the system's gives many."""
+    while True:
+        yield from os.urandom(16 * 256).hex(" ", 16).split()
+
+
+_new_id = _ids().__next__
 
 
 def _describe(models: list[dict[str, Any]], path: str) -> OwnReply:

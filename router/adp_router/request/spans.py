@@ -121,7 +121,7 @@ class RequestSpans:
         _describe(root, attributes)
         if (bill := record.bill()) is not None:
             _describe(root, {f"gen_ai.usage.{_USAGE[kind]}": tokens for kind, tokens in bill.tokens.items()})
-            _describe(root, {"adp.estimated": bill.estimated or None})
+            _describe(root, {"adp.estimated": list(bill.estimated) or None})
         cause = record.error or (str(status) if status >= 500 else record.ended_by)
         self._end(root, cause if is_failure(status, record.ended_by) else None)
 

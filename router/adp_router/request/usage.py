@@ -69,18 +69,13 @@ class UsageScanner:
         if self._nesting is not None:
             self._scan_outermost(self._nesting, end)
             return
-        found: dict[bytes, bytes] = {}
-        for _ in range(2):
-            end = self.tail.rfind(_USAGE, 0, end)
-            if end < 0:
-                break
-            found = dict(_COUNT.findall(bytes(self.tail[end : end + _AROUND_BYTES]))) | found
-            if found and not self._is_stream:
-                self._counts.clear()
-                break
-            if b"prompt_tokens" in found:
-                break
-        self._counts.update(found)
+        if (end := self.tail.rfind(_USAGE, 0, end)) < 0:
+            return
+        found = dict(_COUNT.findall(self.tail, end, end + _AROUND_BYTES))
+        is_all = b"prompt_tokens" in found or (found and not self._is_stream)
+        if not is_all and (end := self.tail.rfind(_USAGE, 0, end)) >= 0:
+            found = dict(_COUNT.findall(self.tail, end, end + _AROUND_BYTES)) | found
+        self._counts = found if found and not self._is_stream else self._counts | found
 
     def _scan_outermost(self, nesting: Nesting, end: int) -> None:
         """The engine's usage is a key of the response, which an event holds. Any that lies deeper is the client's."""
@@ -93,7 +88,7 @@ class UsageScanner:
 
 
 def _usage_of(found: dict[bytes, bytes]) -> Usage:
-    counts = dict(zip(found, map(int, found.values()), strict=True))
+    counts = {name: int(digits) for name, digits in found.items()}
     read = counts.get(b"cache_read_input_tokens")
     output = counts.get(b"completion_tokens", counts.get(b"output_tokens"))
     if read is not None and b"input_tokens" in counts:  # Messages leaves the cached tokens out of its input

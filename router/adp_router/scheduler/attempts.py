@@ -1,6 +1,6 @@
 """What the scheduler keeps of one request, through all its attempts."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from adp_policies.legs import Leg
 from adp_router.dispatch.jobs import Job
@@ -15,8 +15,7 @@ _LOST = STALLED | {Outage.UNREACHABLE, Outage.UNHEALTHY, Outage.SIBLING_DOWN, Ou
 _FETCHED_WITHIN_S = 30.0  # also covers the time that health checks take to notice
 
 
-@dataclass(slots=True)
-class Attempts:
+class Attempts(Struct, gc=False):
     request: PlacementRequest
     pool: Pool
     job: Job | None = None

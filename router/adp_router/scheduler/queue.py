@@ -41,9 +41,11 @@ class Queue:
             admitted = dispatcher.admit(self._clock())
             if not self._futures or job in admitted:  # room is given out in turn, so nobody jumps the queue
                 self._bind([other for other in admitted if other is job or not self._is_stale(other)])
-        self._set_timer()
         if job.lease is not None:
+            if self._futures or self._timer is None:  # else the timer that is set will do
+                self._set_timer()
             return
+        self._set_timer()
         job.held_for = job.held_for or "room"
         self._futures[job] = future = asyncio.get_running_loop().create_future()
         if len(self._futures) > self._max_waiting:
@@ -166,7 +168,8 @@ class Queue:
 
     async def _probe(self, job: Job) -> None:
         job.ticket, report = await self._prober.probe(job.prompt, self._dispatcher.shortlist(job))
-        job.report, job.probed_s = report and report.after(job.report), self._clock()
+        job.report = report if report is None or job.report is None else report.after(job.report)
+        job.probed_s = self._clock()
 
 
 def _no_rank(job: Job) -> RefusedError:

@@ -263,5 +263,5 @@ class Scheduler(Pools):
             probed.length = job.prompt.length
             job.prompt = probed
         matched = np.zeros(len(fleet.ranks), np.int64)
-        job.report = ProbeReport(fleet.layout, matched, np.zeros_like(matched), None)
+        job.report = ProbeReport(fleet.layout, matched, matched.copy(), None)
         matched[job.pin.index] = choice.matched_tokens

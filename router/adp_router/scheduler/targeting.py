@@ -87,12 +87,16 @@ def target(
     failures: Sequence[Failure],
 ) -> None:
     """Set the job's pin and ranks. `home` stores the response that it follows."""
+    scope = request.prompt.scope
+    is_plain = request.previous_response is None and request.gateway is None and scope.adapter is None
+    if is_plain and not (failures or request.barred_engines or outliers.missing) and fleet.entries is None:
+        return
     may_choose = request.choice is None or legacy.leaves_choices(request.choice)
     if request.previous_response is not None and may_choose:  # the response matters more than any choice of rank
         job.strict = False
         if home in fleet.ranks and fleet.available[home.index] and all(one.rank is not home for one in failures):
             job.pin, job.strict = home, True
-    servers, scope = list(fleet.servers), request.prompt.scope
+    servers = list(fleet.servers)
     if request.barred_engines:
         servers = _isolating(fleet, request.barred_engines, job.pin if job.strict else None)
     if request.gateway is not None:

@@ -11,6 +11,8 @@ from prometheus_client.utils import floatToGoString
 
 
 class Counter:
+    """Code that runs for every request adds to `value` itself, and saves the call."""
+
     __slots__ = ("value",)
 
     def __init__(self) -> None:
