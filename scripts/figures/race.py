@@ -39,13 +39,14 @@ from adp_router.sim.model import FleetSpec
 from adp_router.sim.simulator.inputs import load_fleet
 from scripts.benchmarks import heats
 from scripts.benchmarks.calls import BenchError
+from scripts.benchmarks.isolation import isolate
 from scripts.benchmarks.ports import HOST
 from scripts.benchmarks.prediction import predict
 from scripts.benchmarks.processes import OtherPrograms, launch, scrape
 from scripts.benchmarks.routers import Program, rust_peer, serve, tool
 from scripts.benchmarks.sessions import Shape, sessions
 from scripts.benchmarks.users import Figures, Load, run_heat
-from tests.engines_real.processes import COMMAND, ENGINES, LAUNCHERS
+from tests.engines_real.processes import COMMAND, ENGINES
 from tests.engines_real.setups import MODEL, Setup
 
 RANKS = 2
@@ -158,8 +159,7 @@ def main() -> None:
     sys.stdout.reconfigure(line_buffering=True)
     try:
         tool(PEER)  # while there is a network
-        if [name for name, link in psutil.net_if_stats().items() if link.isup] != ["lo"]:
-            os.execv(isolated := LAUNCHERS / "isolated", [isolated, sys.executable, "-m", __spec__.name, *sys.argv[1:]])
+        isolate()
         with tempfile.TemporaryDirectory(prefix="adp-race-") as folder:
             race(options, Path(folder))
     except BenchError as error:
