@@ -17,15 +17,17 @@ from pathlib import Path
 import orjson
 import uvloop
 
-from adp_router.prompts.files import TokenizerError
+from adp_router.prompts.files import ModelFiles, TokenizerError
 
 from . import compare, mirror, workers
 from .calls import BenchError
+from .dynamo import frontend
+from .isolation import isolate
 from .processes import LOAD_CORE, ROUTER_CORE
 from .profiling import profile
 from .report import Options, Table
-from .routers import ENVOY, PICKERS, ROUTERS, RUST_PEERS, TOOLS, envoy_binary, find_nginx, tool
-from .traffic import WORKLOADS, Writer
+from .routers import DYNAMO, ENVOY, PICKERS, ROUTERS, RUST_PEERS, TOOLS, envoy_binary, find_nginx, tool
+from .traffic import TOKENIZER, WORKLOADS, Writer
 
 Benchmark = Callable[[Writer, Options], Awaitable[Table]]
 
@@ -46,7 +48,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument(
         "--only",
         action="append",
-        choices=ROUTERS,
+        choices=[*ROUTERS, DYNAMO],
         help="run this router; may be repeated. Those with Envoy run only if named",
     )
     parser.add_argument("--quick", action="store_true", help="an eighth of the work, in two rounds")
@@ -70,7 +72,9 @@ def _arguments() -> argparse.Namespace:
 
 def _set_up(arguments: argparse.Namespace) -> tuple[Options, Table]:
     with_envoy = {*PICKERS, ENVOY}
-    routers = [name for name in ROUTERS if name in (arguments.only or ROUTERS.keys() - with_envoy)]
+    known = [*ROUTERS, DYNAMO]
+    routers = [name for name in known if name in (arguments.only or set(known) - with_envoy)]
+    notes = []
     if with_envoy.intersection(routers) and not arguments.profile:
         with suppress(BenchError):
             envoy_binary()
@@ -78,6 +82,17 @@ def _set_up(arguments: argparse.Namespace) -> tuple[Options, Table]:
         if name in routers and not arguments.profile:
             with suppress(BenchError):  # each table reports it
                 tool(name)  # later, an installation would stall the stubs under the routers that have started
+    if DYNAMO in routers and (arguments.profile or WORKLOADS.keys().isdisjoint(arguments.names)):
+        routers.remove(DYNAMO)
+    elif DYNAMO in routers:
+        try:
+            frontend.install()
+            frontend.model_files()
+            ModelFiles(TOKENIZER).templates()
+            isolate()  # last, as nothing can be downloaded after it
+        except (BenchError, TokenizerError) as error:
+            routers.remove(DYNAMO)
+            notes.append(f"{DYNAMO} is skipped: {error}.")
     cpu = [line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name")]
     facts = {
         "Processor": cpu[0].partition(": ")[2] if cpu else platform.machine(),
@@ -85,9 +100,8 @@ def _set_up(arguments: argparse.Namespace) -> tuple[Options, Table]:
         "Load average at the start": f"{os.getloadavg()[0]:.2f}",
         "Run": f"{arguments.rounds} rounds, {arguments.clients} clients{', quick' if arguments.quick else ''}",
         "adp-router": version("adp-router"),
-        **{name: TOOLS[name] for name in RUST_PEERS if name in routers},
+        **{name: TOOLS[name] for name in (*RUST_PEERS, DYNAMO) if name in routers},
     }
-    notes = []
     if "nginx" in routers and (nginx := find_nginx()):
         facts["nginx"] = subprocess.run([nginx, "-v"], capture_output=True, text=True).stderr.split("/")[-1].strip()
     elif "nginx" in routers:
@@ -116,7 +130,6 @@ async def _run(arguments: argparse.Namespace, options: Options, show: Callable[[
 
 def main() -> int:
     arguments = _arguments()
-    os.sched_setaffinity(0, {LOAD_CORE})
     tables: dict[str, Table] = {}
 
     def show(name: str, table: Table) -> None:
@@ -124,6 +137,7 @@ def main() -> int:
         print(table.markdown(), file=sys.stderr if arguments.json else sys.stdout, flush=True)
 
     options, set_up = _set_up(arguments)
+    os.sched_setaffinity(0, {LOAD_CORE})  # not before: the set-up may start this program anew
     show("set-up", set_up)
     try:
         uvloop.run(_run(arguments, options, show))

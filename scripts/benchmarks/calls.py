@@ -8,6 +8,8 @@ import orjson
 
 from .traffic import MODEL, Request
 
+UNSTREAMED_TOKENS = 40
+
 _DONE = b"data: [DONE]\n\n"
 _STREAM_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 _REPLY = {"id": "chatcmpl-b64fed808be8d126", "created": 1_700_000_000, "model": MODEL}
@@ -23,6 +25,12 @@ class UnsupportedError(BenchError):
 
 def json_reply(body: bytes, status: bytes = b"200 OK") -> bytes:
     return b"HTTP/1.1 %b\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%b" % (status, len(body), body)
+
+
+def verify_status(status: int, body: bytes) -> None:
+    if status != 200:
+        kind = UnsupportedError if status in (400, 422) else BenchError
+        raise kind(f"status {status}: {body[:200].decode(errors='replace')}")
 
 
 def _event(**fields: object) -> bytes:
@@ -53,13 +61,7 @@ class Call:
     def serve(self, stub: asyncio.Transport, body: bytes, cached_tokens: int) -> None:
         self._bodies.append(body)
         self._stub = stub
-        prompt, made = self.request.prompt_tokens, self.request.events or 40
-        self._usage = {
-            "prompt_tokens": prompt,
-            "total_tokens": prompt + made,
-            "completion_tokens": made,
-            "prompt_tokens_details": {"cached_tokens": cached_tokens},
-        }
+        self._usage = self.usage(self.request.events or UNSTREAMED_TOKENS, cached_tokens)
         if self.request.events:
             self._send_event(_STREAM_HEAD)
             return
@@ -72,6 +74,14 @@ class Call:
         choices = [{"index": 0, **choice, "finish_reason": "stop"}]
         self._sent.append(orjson.dumps({**_REPLY, "object": kind, "choices": choices, "usage": self._usage}))
         stub.write(json_reply(self._sent[-1]))
+
+    def usage(self, made: int, cached_tokens: int) -> dict[str, object]:
+        return {
+            "prompt_tokens": self.request.prompt_tokens,
+            "total_tokens": self.request.prompt_tokens + made,
+            "completion_tokens": made,
+            "prompt_tokens_details": {"cached_tokens": cached_tokens},
+        }
 
     def receive(self, data: bytes) -> None:
         self._received.append(data)
@@ -89,9 +99,7 @@ class Call:
     def verify(self, status: int) -> None:
         """Runs after the clock has stopped, as a body that was written anew takes longer to compare."""
         received = b"".join(self._received)
-        if status != 200:
-            kind = UnsupportedError if status in (400, 422) else BenchError
-            raise kind(f"status {status}: {received[:200].decode(errors='replace')}")
+        verify_status(status, received)
         if len(self._bodies) != 1:
             raise BenchError(f"a request reached the stubs {len(self._bodies)} times")
         if self.events_left or received != b"".join(self._sent):

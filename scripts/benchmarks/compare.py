@@ -12,10 +12,12 @@ from statistics import fmean, median
 import numpy as np
 
 from .calls import BenchError, Call, UnsupportedError
+from .dynamo.frontend import Frontend
 from .load import Client
 from .processes import Router
+from .ratios import ratio_cells
 from .report import Cell, Options, Table
-from .routers import OURS, PICKERS, RUST_PEERS
+from .routers import DYNAMO, OURS, PICKERS, RUST_PEERS
 from .stubs import Stubs
 from .traffic import WORKLOADS, Request, Traffic, Workload, Writer
 
@@ -49,7 +51,10 @@ class Contest:
 
     async def enter(self, name: str, stubs: Stubs, label: str) -> None:
         try:
-            self.runners.append(Runner(await Router.start(self._stack, name, stubs), label))
+            starting = (
+                Frontend.start_with_worker(self._stack) if name == DYNAMO else Router.start(self._stack, name, stubs)
+            )
+            self.runners.append(Runner(await starting, label))
         except BenchError as error:
             self.table.failures.append(f"{label}: {error}")
 
@@ -77,8 +82,9 @@ class Contest:
                     runner.cpu_us.append((runner.router.cpu_s() - before_s) / units * 1e6)
                     runner.gateway_cpu_us.append((runner.router.gateway_cpu_s() - gateway_s) / units * 1e6)
             for runner in self.in_turn(heat):
-                with self.judging(runner):
-                    runner.times_s += await runner.router.send(one_by_one, 1, workload.per_event)
+                if runner.label != DYNAMO:  # its worker is in the way too, and no direct connection passes through that
+                    with self.judging(runner):
+                        runner.times_s += await runner.router.send(one_by_one, 1, workload.per_event)
         for runner in self.in_turn(0):
             with self.judging(runner):
                 await self.audit(runner)
@@ -93,13 +99,16 @@ class Contest:
             yield
         except BenchError as error:
             self.runners.remove(runner)
-            if isinstance(error, UnsupportedError) and runner.label in RUST_PEERS:
+            if isinstance(error, UnsupportedError) and runner.label in (*RUST_PEERS, DYNAMO):
                 self.table.notes.append(f"{runner.label} does not take these requests: {error}")
             else:
                 self.table.failures.append(f"{runner.label}: {error}")
 
     async def audit(self, runner: Runner) -> None:
         """Ours serves a request even if it cannot read or probe it, and that would be cheaper."""
+        if isinstance(runner.router, Frontend):
+            self.table.notes.append(f"{runner.label}: {await runner.router.audit()}.")
+            return
         metrics = await runner.router.metrics()
         if not metrics:
             return
@@ -132,20 +141,16 @@ async def compare(workload: Workload, writer: Writer, options: Options) -> Table
     async with contest_of_routers(workload.title, options) as (contest, direct):
         await contest.run(traffic)
         runners = [runner for runner in contest.runners if runner is not direct]
-        peers = [runner for runner in runners if runner.label in RUST_PEERS]
-        best = min(peers, key=lambda runner: fmean(runner.cpu_us), default=None)
+        ratios = ratio_cells(workload, {runner.label: runner.cpu_us for runner in runners})
         has_gateway = any(runner.router.gateway_pid for runner in runners)
         for runner in runners:
-            p50, p99 = np.percentile(runner.times_s, (50, 99)) - np.percentile(direct.times_s, (50, 99))
             contest.table.rows.append(
                 {
                     "Router": runner.label,
                     "CPU µs": fmean(runner.cpu_us),
                     **({"Of it, Envoy's": fmean(runner.gateway_cpu_us) or None} if has_gateway else {}),
-                    **(_ratio_cells(runner.cpu_us, best.cpu_us, best.label) if best else {}),
-                    "Target": workload.most_ratio if best and runner.label == OURS else None,
-                    "Added p50 ms": float(p50) * 1000,
-                    "Added p99 ms": float(p99) * 1000,
+                    **ratios[runner.label],
+                    **_latency_cells(runner.times_s, direct.times_s),
                     "Memory MB": runner.router.memory_mb(),
                     "Endpoints used": len({endpoint for endpoint, _ in runner.router.holdings}),
                 }
@@ -178,7 +183,7 @@ async def cold_chat(writer: Writer, options: Options) -> Table:
     cold = Traffic(writer, replace(WORKLOADS["chat-128k"], chats=None))
     streams = Traffic(writer, replace(WORKLOADS["event"], events=100_000, chats=None))
     title = "The longest delay of another stream's event while a cold 128k-token chat is routed"
-    async with contest_of_routers(title, options) as (contest, direct):
+    async with contest_of_routers(title, _without_dynamo(options)) as (contest, direct):
         await contest.warm_up(Traffic(writer, WORKLOADS["chat-1k"]))
         for attempt in range(options.rounds * _COLD_CHATS):
             (request,), (stream,) = cold.take(1), streams.take(1)
@@ -214,7 +219,7 @@ async def _longest_delay_s(router: Router, request: Request, stream: Request) ->
 
 async def start_up(_writer: Writer, options: Options) -> Table:
     table = Table("A second start, and idle memory")
-    for name in options.routers:
+    for name in _without_dynamo(options).routers:
         starts = []
         try:
             for _ in range(1 + options.rounds):
@@ -230,10 +235,16 @@ async def start_up(_writer: Writer, options: Options) -> Table:
     return table
 
 
-def _ratio_cells(cpu_us: list[float], peer_cpu_us: list[float], peer: str) -> dict[str, Cell]:
-    """Each heat is compared with the peer's same heat, which met the machine at much the same speed."""
-    low, middle, high = np.percentile(np.divide(cpu_us, peer_cpu_us), (25, 50, 75))
-    return {f"Ratio to {peer}": float(middle), "Quartiles": f"{low:.2f} to {high:.2f}"}
+def _without_dynamo(options: Options) -> Options:
+    """For times on the clock, in which its worker would count as well."""
+    return replace(options, routers=[name for name in options.routers if name != DYNAMO])
+
+
+def _latency_cells(times_s: list[float], direct_times_s: list[float]) -> dict[str, Cell]:
+    if not times_s:
+        return {}
+    p50, p99 = np.percentile(times_s, (50, 99)) - np.percentile(direct_times_s, (50, 99))
+    return {"Added p50 ms": float(p50) * 1000, "Added p99 ms": float(p99) * 1000}
 
 
 def _size_of(request: Request) -> str:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from typing import cast
 
@@ -77,14 +77,19 @@ class Client(asyncio.Protocol):
 
 
 async def send_all(
-    stubs: Stubs, port: int, requests: Iterable[Request], clients: int, per_event: bool = False
+    stubs: Stubs,
+    port: int,
+    requests: Iterable[Request],
+    clients: int,
+    per_event: bool = False,
+    call_for: Callable[[Request], Call] = Call,
 ) -> list[float]:
     """The seconds that each request took, or each event."""
     times_s: list[float] = []
 
     async def work(queue: Iterator[Request]) -> None:
         with closing(await Client.connect(stubs, port)) as client:
-            for call in map(Call, queue):
+            for call in map(call_for, queue):
                 took_s = await client.send(call)
                 times_s.extend(call.delays_s[1:] if per_event else [took_s])
 

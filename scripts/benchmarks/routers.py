@@ -22,7 +22,8 @@ PICKERS = {"picker": "FULL_DUPLEX_STREAMED", "picker-no-bodies": "NONE"}
 """Ours as the endpoint picker of Envoy, with each `response_body_mode`."""
 ENVOY = "envoy"
 RUST_PEERS = ("smg", "vllm-router")
-TOOLS = {"smg": "1.13.0", "vllm-router": "0.1.17", "py-spy": "0.4.4"}
+DYNAMO = "dynamo"
+TOOLS = {"smg": "1.13.0", "vllm-router": "0.1.17", DYNAMO: "1.6.1", "py-spy": "0.4.4"}
 
 _ROOT = Path(__file__).parents[2]
 _PEER_ARGUMENTS = {
@@ -31,6 +32,7 @@ _PEER_ARGUMENTS = {
 }
 _NGINX_CONF = """\
 daemon off;
+user root;  # no other user exists inside scripts/engines/isolated; nginx ignores this unless root starts it
 worker_processes 1;
 pid nginx.pid;
 error_log stderr warn;
@@ -68,16 +70,21 @@ class Program(NamedTuple):
 
 def tool(name: str) -> str:
     """The path of a program from PyPI, which is installed on first use, apart from our own dependencies."""
+    return str(environment(name, [f"{name}=={TOOLS[name]}"]) / name)
+
+
+def environment(name: str, *installs: Sequence[str]) -> Path:
+    """The folder of programs of a tool's own environment. Each of `installs` has the arguments for one run of pip."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     venv = home / "adp-router" / "bench" / f"{name}-{TOOLS[name]}"
     if not (venv / ".installed").exists() or not (venv / "bin" / "python").exists():
         print(f"Installing {name} into {venv}.", file=sys.stderr)
-        pip = [f"{venv}/bin/python", "-m", "pip", "install", "--quiet", f"{name}=={TOOLS[name]}"]
-        for command in ([sys.executable, "-m", "venv", "--clear", str(venv)], pip):
+        pip = [f"{venv}/bin/python", "-m", "pip", "install", "--quiet"]
+        for command in ([sys.executable, "-m", "venv", "--clear", str(venv)], *([*pip, *one] for one in installs)):
             if subprocess.run(command, stdout=sys.stderr, check=False).returncode:
                 raise BenchError(f"{name} cannot be installed")
         (venv / ".installed").touch()
-    return str(venv / "bin" / name)
+    return venv / "bin"
 
 
 def find_nginx() -> str | None:

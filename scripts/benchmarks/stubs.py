@@ -30,7 +30,7 @@ Holdings = dict[tuple[int, int], set[int]]
 """For an endpoint and the first key of a chat, the ranks that hold the chat."""
 
 
-def stored_event(aliases: Keys, parent: int | None, tokens: Tokens) -> bytes:
+def stored_event(aliases: Keys, parent: int | None, tokens: Tokens, rank: int = 0) -> bytes:
     """A batch of one event, as vLLM writes it."""
     event = {
         "type": "BlockStored",
@@ -40,7 +40,7 @@ def stored_event(aliases: Keys, parent: int | None, tokens: Tokens) -> bytes:
         "block_size": BLOCK_SIZE,
         "medium": "GPU",
     }
-    return msgspec.msgpack.encode([0.0, [event]])
+    return msgspec.msgpack.encode([0.0, [event], rank])
 
 
 class Publisher:
@@ -105,22 +105,28 @@ class Stubs:
             transport.write(json_reply(b'{"error":"no client sent this request"}', b"409 Conflict"))
             return
         chat = call.request.chat
+        is_held = self.hold(endpoint, rank, chat)
+        call.serve(transport, body, chat.block_tokens * is_held)
+        if self.publishes:
+            self.publish(endpoint, call.request, is_held)
+
+    def hold(self, endpoint: int, rank: int, chat: Chat) -> bool:
+        """Whether the rank held the chat already."""
         first = int(chat.keys[0])
         self._chats[first] = chat
         holders = self.holdings.setdefault((endpoint, first), set())
         is_held = rank in holders
         holders.add(rank)
-        call.serve(transport, body, len(chat.keys) * BLOCK_SIZE * is_held)
-        if self.publishes:
-            self._publish(self.publishers[endpoint], call.request, is_held)
+        return is_held
 
-    def _publish(self, publisher: Publisher, request: Request, is_held: bool) -> None:
-        chat = request.chat
+    def publish(self, endpoint: int, request: Request, is_held: bool, rank: int = 0) -> None:
+        """`rank` is the one that the events name."""
+        publisher, chat = self.publishers[endpoint], request.chat
         if not is_held:
-            publisher.send(stored_event(chat.keys, None, chat.tokens))
-        rest = np.concatenate([chat.tokens[len(chat.keys) * BLOCK_SIZE :], request.new_tokens])
+            publisher.send(stored_event(chat.keys, None, chat.tokens, rank))
+        rest = np.concatenate([chat.tokens[chat.block_tokens :], request.new_tokens])
         aliases = self._random.integers(2**63, size=len(rest) // BLOCK_SIZE, dtype=np.uint64)
-        publisher.send(stored_event(aliases, int(chat.keys[-1]), rest))
+        publisher.send(stored_event(aliases, int(chat.keys[-1]), rest, rank))
 
     def _disconnect(self) -> None:
         for transport in list(self.connections):

@@ -36,14 +36,27 @@ class Workload:
     as_token_ids: bool = False
     per_event: bool = False
     most_ratio: float | None = None
+    """The target for our CPU time, against the cheaper of SMG and vllm-router."""
+    most_sidecar_ratio: float | None = None
+    """The target for a front and its sidecar together, against our single router."""
+    most_scheduler_share: float | None = None
+    """The target for the scheduler's share of the CPU time, with workers."""
 
 
 WORKLOADS = {
-    "event": Workload("One stream event", 3, 200, 64, events=2000, per_event=True, most_ratio=0.75),
-    "turn": Workload("A whole turn: a 48 KB chat and 343 events", 21, 2240, 200, events=343, most_ratio=0.8),
+    "event": Workload("One stream event", 3, 200, 64, events=2000, per_event=True, most_ratio=1.0),
+    "turn": Workload(
+        "A whole turn: a 48 KB chat and 343 events",
+        21,
+        2240,
+        200,
+        events=343,
+        most_ratio=1.0,
+        most_scheduler_share=0.05,
+    ),
     "chat-48k": Workload("A 48 KB chat, not streamed", 21, 2240, 2000, most_ratio=1.0),
-    "chat-400k": Workload("A 400 KB chat, not streamed", 177, 2220, 400, most_ratio=1.0),
-    "chat-1k": Workload("A 1 KB chat, not streamed", 3, 200, 4000, most_ratio=1.25),
+    "chat-400k": Workload("A 400 KB chat, not streamed", 177, 2220, 400, most_ratio=0.8),
+    "chat-1k": Workload("A 1 KB chat, not streamed", 3, 200, 4000, most_ratio=1.25, most_sidecar_ratio=1.6),
     "unseen-48k": Workload("A 48 KB chat never seen before", 21, 2240, 400, chats=None),
     "token-ids": Workload("The token ids of a 48 KB chat", 21, 2240, 1000, as_token_ids=True),
     "chat-128k": Workload("A new turn of a 128k-token chat", 301, 2240, 200, chats=32),
@@ -56,6 +69,11 @@ class Chat:
     """The body of each of its requests, up to the new message."""
     tokens: Tokens
     keys: Keys
+
+    @property
+    def block_tokens(self) -> int:
+        """Those of its tokens that fill whole blocks."""
+        return len(self.keys) * BLOCK_SIZE
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ import orjson
 
 from .compare import Contest, Runner
 from .processes import Router, process_cpu_s
-from .report import Options, Table
+from .ratios import by_heats
+from .report import Cell, Options, Table
 from .routers import OURS, ROUTERS, Program
 from .stubs import Stubs
 from .traffic import WORKLOADS, Traffic, Writer
@@ -37,9 +38,13 @@ async def scheduler_cost(writer: Writer, options: Options) -> Table:
                 runner.cpu_us.append((router.cpu_s() - all_s) / len(requests) * 1e6)
                 scheduler_us.append((process_cpu_s(router.pids[0]) - scheduler_s) / len(requests) * 1e6)
             await contest.audit(runner)
-            cells = {
+            share, quartiles = by_heats([100 * one for one in scheduler_us], runner.cpu_us)
+            cells: dict[str, Cell] = {
                 "CPU µs": median(runner.cpu_us),
                 "Of the scheduler": median(scheduler_us),
+                "Share %": share,
+                "Quartiles": quartiles,
+                "Target %": workload.most_scheduler_share and 100 * workload.most_scheduler_share,
                 "Memory MB": router.memory_mb(),
             }
             table.rows.append({"Work": workload.title, **cells})
