@@ -92,7 +92,7 @@ def _set_up(arguments: argparse.Namespace) -> tuple[Options, Table]:
             isolate()  # last, as nothing can be downloaded after it
         except (BenchError, TokenizerError) as error:
             routers.remove(DYNAMO)
-            notes.append(f"{DYNAMO} is skipped: {error}.")
+            notes.append(f"{DYNAMO} is skipped, as {error}.")
     cpu = [line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name")]
     facts = {
         "Processor": cpu[0].partition(": ")[2] if cpu else platform.machine(),

@@ -109,6 +109,8 @@ class Ranks:
 
         Dynamo's policy gives up a hit for a rank with less load, so its misses are set against those of a blind choice.
         """
+        if not self._later_turns:
+            return "no chat came twice"
         summary = f"{self._later_turns - self._misses} of {self._later_turns} later turns hit"
         summary += f" ({self._later_turns - self._misses_by_chance:.0f} would by chance)"
         if self._held_share:
