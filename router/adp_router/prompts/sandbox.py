@@ -1,12 +1,14 @@
 """Jinja as the engines set it up for chat templates."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from datetime import datetime
 from itertools import islice
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, nodes
+from jinja2.compiler import CodeGenerator, Frame
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import LoopContext
@@ -21,14 +23,38 @@ _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_FACTS = frozenset({"first", "last", "index", "index0", "length", "revindex", "revindex0"})
 
 
+class _Generator(CodeGenerator):
+    """Writes `message.role` and `message['role']` as plain lookups where the key is there: most of a render's calls."""
+
+    def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:  # noqa: N802 - Jinja's name
+        with self._looking_up(node.node, None if node.attr in _DICT_ATTRIBUTES else node.attr, frame):
+            super().visit_Getattr(node, frame)
+
+    def visit_Getitem(self, node: nodes.Getitem, frame: Frame) -> None:  # noqa: N802
+        with self._looking_up(node.node, node.arg.value if isinstance(node.arg, nodes.Const) else None, frame):
+            super().visit_Getitem(node, frame)
+
+    @contextmanager
+    def _looking_up(self, owner: nodes.Node, key: object, frame: Frame) -> Iterator[None]:
+        """What is written within is the fallback."""
+        self.write("(")
+        if isinstance(owner, nodes.Name) and isinstance(key, str):
+            name = frame.symbols.ref(owner.name)
+            self.write(f"{name}[{key!r}] if type({name}) is dict and {key!r} in {name} else ")
+        yield
+        self.write(")")
+
+
 class Sandbox(ImmutableSandboxedEnvironment):
+    code_generator_class = _Generator
+
     def __init__(self) -> None:
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
         self.filters["tojson"] = _to_json
         self.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """Answers `message.role` and `loop.first` as the sandbox would, without its checks: most of a render's time."""
+        """Answers `call.function.name` and `loop.first` as the sandbox would, without its checks."""
         kind = type(obj)
         if kind is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
