@@ -3,6 +3,7 @@
 import json
 import re
 from base64 import b64decode
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import pytest
 from adp_router.cache.keys import NO_KEYS
 from adp_router.sim.simulator import inputs
 from adp_router.sim.simulator.capacity import find_last
+from adp_router.sim.simulator.findings import Findings
 from adp_router.sim.simulator.outcomes import Outcomes, Slo
 from adp_router.sim.simulator.study import Result
 from adp_router.sim.simulator.traffic import Arrival
@@ -45,6 +47,17 @@ def test_one_policy_has_no_verdict_and_a_few_requests_no_interval():
     assert (verdict.best, verdict.interval, verdict.is_clear, judge(results[:1], LATENCY)) == ("b", None, False, None)
 
 
+def test_equal_means_are_a_tie_only_if_the_parts_of_the_runs_agree_too():
+    one, other = (result(name, LATENCY, np.random.default_rng(0), 1) for name in "ab")
+
+    def headline():
+        return Findings(SimpleNamespace(has_users=False), [one, other]).headline
+
+    assert headline() == "A tie: a has the same mean latency as b, all through the run."
+    other.outcome.finished_s[:] = one.outcome.finished_s[::-1]
+    assert re.fullmatch(r"Too close to tell: a has 1\.000x .* More requests narrow that\.", headline())
+
+
 @pytest.mark.parametrize("start", [1, 8, 40])
 def test_the_search_in_whole_numbers_finds_every_boundary(start):
     assert [find_last(last.__ge__, start, 40) for last in range(43)] == [*range(41), 40, 40]
@@ -61,7 +74,7 @@ def test_the_table_opens_with_the_winner_or_says_that_there_is_none(tmp_path):
         r"lmetric wins, with 0\.\d+x the mean latency of round-robin.*95%", said(*options, "--policy=lmetric")
     )
     (twin := tmp_path / "twin.yaml").write_text("preset: round-robin")
-    assert said(*options, "--policy", twin).startswith("Too close to tell")
+    assert said(*options, "--policy", twin).startswith("A tie: round-robin has the same mean latency as")
     assert said(*options, "--policy", twin, "--requests=50").startswith("Too few requests to tell")
 
 

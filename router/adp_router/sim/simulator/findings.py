@@ -11,7 +11,7 @@ from adp_router.sim.simulator.capacity import ATTAINMENT
 from adp_router.sim.simulator.offers import Offer
 from adp_router.sim.simulator.study import Result, Study
 from adp_router.sim.simulator.traffic import count_sessions
-from adp_router.sim.simulator.verdict import LATENCY, MIN_REQUESTS, THROUGHPUT, best_first, judge
+from adp_router.sim.simulator.verdict import FIGURE_NAMES, LATENCY, MIN_REQUESTS, THROUGHPUT, best_first, judge
 
 _COLUMNS = {
     "hit_rate": ("Hit rate", "{:.1%}"),
@@ -70,7 +70,9 @@ class Findings:
         if (verdict := self.verdict) is None:
             return None
         best, second = self.label[verdict.best], self.label[verdict.runner_up]
-        figure = "mean latency" if verdict.figure == LATENCY else "output tokens a second"
+        figure = FIGURE_NAMES[verdict.figure]
+        if verdict.is_tie:
+            return f"A tie: {best} has the same {figure} as {second}, all through the run."
         digits = 3 if abs(verdict.ratio - 1) < 0.05 else 2
         margin = f"{verdict.ratio:.{digits}f}x the {figure} of {second}, the next best"
         if verdict.interval is None:

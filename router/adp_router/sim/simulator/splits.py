@@ -10,10 +10,10 @@ from adp_router.sim.simulator import layouts
 from adp_router.sim.simulator.capacity import ATTAINMENT, PRECISION
 from adp_router.sim.simulator.findings import Grid, describe_setting, formats, labels, show_capacity
 from adp_router.sim.simulator.study import Follow, Result, Study
-from adp_router.sim.simulator.verdict import LATENCY, MIN_REQUESTS, THROUGHPUT, compare
+from adp_router.sim.simulator.verdict import FIGURE_NAMES, LATENCY, MIN_REQUESTS, THROUGHPUT, compare
 
 _CAPACITY = "capacity"
-_NAMES = {LATENCY: "mean latency", THROUGHPUT: "output tokens a second", _CAPACITY: "capacity"}
+_NAMES = FIGURE_NAMES | {_CAPACITY: "capacity"}
 _SHOWN = "ttft_mean_s", "ttft_p99_s", "token_mean_s", LATENCY
 
 

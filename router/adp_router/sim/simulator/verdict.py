@@ -13,6 +13,7 @@ from adp_router.sim.simulator.outcomes import Outcomes
 from adp_router.sim.simulator.study import Result
 
 LATENCY, THROUGHPUT = "latency_mean_s", "output_tokens_per_s"
+FIGURE_NAMES = {LATENCY: "mean latency", THROUGHPUT: "output tokens a second"}
 MIN_REQUESTS = 200
 
 _BATCHES = 10
@@ -31,6 +32,11 @@ class Verdict(NamedTuple):
     @property
     def is_clear(self) -> bool:
         return self.interval is not None and not self.interval[0] <= 1 <= self.interval[1]
+
+    @property
+    def is_tie(self) -> bool:
+        """The two agree in every part, as policies do that place each request alike."""
+        return self.interval == (1, 1)
 
 
 def best_first(results: Sequence[Result], figure: str) -> list[Result]:
