@@ -5,8 +5,8 @@ from collections import Counter
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from adp_router.reuse.eviction import Lru
-from adp_router.reuse.hybrid_cache import HybridCache
+from adp_router.sim.model.eviction import Lru
+from adp_router.sim.model.hybrid_cache import HybridCache
 from tests.reuse.common import case_of, path_keys
 
 key_lists = st.lists(st.integers(0, 9), max_size=5, unique=True)

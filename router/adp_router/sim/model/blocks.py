@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from adp_router.reuse.eviction import Lru
+from adp_router.sim.model.eviction import Lru
 
 
 class PrefixCache(Lru):

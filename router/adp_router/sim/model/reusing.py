@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
-from adp_router.reuse.eviction import Lru
 from adp_router.reuse.hybrid import CheckpointRule, Resume
-from adp_router.reuse.hybrid_cache import HybridCache, Lost
 from adp_router.sim.model.blocks import PrefixCache
+from adp_router.sim.model.eviction import Lru
+from adp_router.sim.model.hybrid_cache import HybridCache, Lost
 from adp_router.sim.model.jobs import Beside, Evicted, Job, Reusable, Windows
 from adp_router.sim.model.rank import Rank
 from adp_router.sim.model.spec import FleetSpec

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from adp_router.reuse.eviction import Lru
+from adp_router.sim.model.eviction import Lru
 
 
 class Lost(NamedTuple):
