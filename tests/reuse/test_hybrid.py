@@ -21,12 +21,12 @@ from adp_router.fleet.matching import match
 from adp_router.fleet.reusing import BRANCH
 from adp_router.reuse.hybrid import (
     MAX_GROUPS,
-    CheckpointRule,
     GroupRemoved,
     GroupStored,
     PredictedStates,
     Resume,
     SparseGroups,
+    StateRule,
 )
 from adp_router.telemetry.metrics import Metrics
 from tests.reuse.common import case_of, path_keys
@@ -80,7 +80,7 @@ async def test_the_events_of_vllm_predict_its_hits(layout):
 
 @pytest.mark.parametrize(("layout", "interval"), [("states", None), ("periodic states", 8)])
 def test_the_rule_gives_the_states_that_vllm_saves(layout, interval):
-    rule, ends = CheckpointRule(4, interval), {None: 0}
+    rule, ends = StateRule(4, interval), {None: 0}
     for row in LAYOUTS[layout]:
         stored = [raw for raw in row["events"] if raw["type"] == "BlockStored"]
         for raw in stored:
@@ -171,7 +171,7 @@ class PredictionMachine(RuleBasedStateMachine):
 
     @initialize(capacity=st.integers(1, 6))
     def build(self, capacity):
-        self.states = PredictedStates(BlockTable(2**12), CheckpointRule(1), capacity)
+        self.states = PredictedStates(BlockTable(2**12), StateRule(1), capacity)
         self.capacity, self.order = capacity, []
 
     def save(self, keys, ends):
@@ -202,11 +202,11 @@ TestPredictionMachine = case_of(PredictionMachine, examples=25)
     [("also", [512, 896, 1024, 1280]), ("instead", [512, 896, 1280]), ("never", [512, 1024, 1280])],
 )
 def test_the_branching_point_adds_a_state_or_replaces_one(at_branch, saved):
-    assert CheckpointRule(64, 512, at_branch).positions(Resume(0, 900), 1300) == saved
+    assert StateRule(64, 512, at_branch).positions(Resume(0, 900), 1300) == saved
 
 
 def test_the_third_request_with_a_shared_opening_is_the_first_to_reuse_it():
-    states, predicted = PredictedStates(BlockTable(2**16), CheckpointRule(64, at_branch="instead")), []
+    states, predicted = PredictedStates(BlockTable(2**16), StateRule(64, at_branch="instead")), []
     for number, held in enumerate([0, 896, 896]):
         keys = Prompt.of(Scope("m"), u32([*range(900), *[number] * 100])).keys(16, "m")
         predicted.append(states.resume(keys, 16, held))

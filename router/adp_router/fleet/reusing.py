@@ -14,7 +14,7 @@ from adp_router.cache.table import NO_LANE, BlockTable
 from adp_router.config.schema import PoolConfig
 from adp_router.fleet.health import Outage
 from adp_router.fleet.ranks import Rank
-from adp_router.reuse.hybrid import CheckpointRule, GroupRemoved, GroupStored, PredictedStates, SparseGroups
+from adp_router.reuse.hybrid import GroupRemoved, GroupStored, PredictedStates, SparseGroups, StateRule
 from adp_router.reuse.stores import Stores
 from adp_router.reuse.tiers import Dropped, LowerTiers, Offloaded, Tier, loadable_tokens
 
@@ -80,7 +80,7 @@ class Reuse:
             fleet.table.close_lane(self._states.pop(rank).lane)
         for rank in fleet.ranks:
             if (keys := rank.endpoint.config.cache.states) is not None and rank not in self._states:
-                rule = CheckpointRule(keys.align_tokens, keys.interval_tokens, keys.at_branch)
+                rule = StateRule(keys.align_tokens, keys.interval_tokens, keys.at_branch)
                 self._states[rank] = PredictedStates(fleet.table, rule, keys.capacity)
         self._drop_what_is_lost()
         holders = tuple(self.holder(rank) if rank.endpoint.config.blend else "" for rank in fleet.ranks)

@@ -115,7 +115,7 @@ class SparseGroups:
 
 
 @dataclass(frozen=True, slots=True)
-class CheckpointRule:
+class StateRule:
     """Where an engine saves a state while it prefills: near the prompt's end, and as these fields say."""
 
     align_tokens: int
@@ -145,7 +145,7 @@ class PredictedStates:
     A state inside a block is noted at the block's start. All calls take the keys of the whole prompt.
     """
 
-    def __init__(self, table: BlockTable, rule: CheckpointRule, capacity_states: int | None = None) -> None:
+    def __init__(self, table: BlockTable, rule: StateRule, capacity_states: int | None = None) -> None:
         self._table = table
         self._rule = rule
         self.lane = table.open_lane()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from adp_router.reuse.hybrid import CheckpointRule, Resume
+from adp_router.reuse.hybrid import Resume, StateRule
 from adp_router.sim.model.blocks import PrefixCache
 from adp_router.sim.model.eviction import Lru
 from adp_router.sim.model.hybrid_cache import HybridCache, Lost
@@ -41,7 +41,7 @@ class HybridRank(Rank):
 
     def __init__(self, index: int, spec: FleetSpec) -> None:
         super().__init__(index, spec)
-        self._rule = CheckpointRule(spec.block_size)
+        self._rule = StateRule(spec.block_size)
         self._to_save: dict[Job, list[int]] = {}
         self._locked: dict[Job, Sequence[int]] = {}
 
