@@ -3,7 +3,7 @@
 The trace is FAST25-release/traces/conversation_trace.jsonl of https://github.com/kvcache-ai/Mooncake (commit 3b5a59413,
 Apache-2.0). It gets 3 s of jitter, because its timestamps come in clumps, which would gather prefills for free.
 
-`headline` and `fitted` are means of three seeds, and `variants` has one. `grid` runs each generated workload on 2, 8
+`headline` and `fitted` are means of three seeds, and `variants` has one. `grid` runs five generated workloads on 2, 8
 and 32 ranks, at 0.3 and 0.9 of the best peer's capacity, with 1,000 requests and three seeds.
 """
 
@@ -12,13 +12,14 @@ from itertools import product
 from statistics import fmean
 
 from adp_router.sim.simulator.traffic import pooled_hit_rate
-from adp_router.sim.simulator.workloads import REQUESTS_PER_S, WORKLOADS
+from adp_router.sim.simulator.workloads import REQUESTS_PER_S
 from scripts.figures.runs import PEERS, Bench, Case, add_cache_option, head, row
 
 SEEDS = (0, 1, 2)
 JITTER_S = 3.0
 FITTED_RATES = {"h100": (0.05, 0.1), "h20": (0.015, 0.03)}
 _TIMES = ("latency_mean_s", "ttft_mean_s")
+GRID_WORKLOADS = ("chat", "agents", "tenants", "llm-d", "rag")
 GRID_TOP_RATE = 200 / REQUESTS_PER_S
 """Beyond this a run is one burst, which a large fleet absorbs at any rate."""
 
@@ -73,7 +74,7 @@ def compare(bench: Bench, cases: list[Case], seeds: tuple[int, ...]) -> None:
 
 
 def grid_cases() -> list[Case]:
-    return [Case(*case) for case in product((*WORKLOADS, "rag"), ("reference", "realistic"), (True, False), (2, 8, 32))]
+    return [Case(*case) for case in product(GRID_WORKLOADS, ("reference", "realistic"), (True, False), (2, 8, 32))]
 
 
 def grid(bench: Bench, cases: list[Case]) -> None:

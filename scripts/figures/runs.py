@@ -15,7 +15,7 @@ from adp_router.sim.simulator.outcomes import Slo
 from adp_router.sim.simulator.run import Simulation
 from adp_router.sim.simulator.traces import read_trace
 from adp_router.sim.simulator.traffic import Arrival, retime
-from adp_router.sim.simulator.workloads import GENERATORS, generate
+from adp_router.sim.simulator.workloads import WORKLOADS, generate
 
 PEERS = ("lmetric", "trtllm", "llm-d", "threshold", "dynamo")
 FLEETS = Path(__file__).parents[2] / "configs" / "fleets"
@@ -44,7 +44,7 @@ class Case(NamedTuple):
         return f"`{self.fleet}`, {'lockstep' if self.lockstep else 'independent'}"
 
     def arrivals(self, rate: float, seed: int) -> list[Arrival]:
-        if self.traffic in GENERATORS:
+        if self.traffic in WORKLOADS:
             arrivals = _generated(self.traffic, self.requests or 1000, self.spec.block_size, seed, bool(self.users))
         else:
             arrivals = _recorded(self.traffic, self.spec.block_size)[: self.requests]

@@ -15,7 +15,7 @@ from adp_router.sim.model import FLEETS, FleetSpec
 from adp_router.sim.simulator import layouts
 from adp_router.sim.simulator.offers import Traffic
 from adp_router.sim.simulator.traces import read_traces
-from adp_router.sim.simulator.workloads import GENERATORS, generate
+from adp_router.sim.simulator.workloads import WORKLOADS, generate
 
 Section = TypeVar("Section", bound=Settings)
 
@@ -62,8 +62,8 @@ def load_policy(name: str) -> PolicySpec:
 
 def load_workload(name: str, requests: int | None, block_size: int, seed: int, for_users: bool) -> Traffic:
     """Unless `requests` fixes its length, a run is made as long as it needs to be."""
-    if name not in GENERATORS:
-        raise ConfigError(Problem("--workload", None, (), f"there is no {name}; {suggest(name, GENERATORS)}"))
+    if name not in WORKLOADS:
+        raise ConfigError(Problem("--workload", None, (), f"there is no {name}; {suggest(name, WORKLOADS)}"))
     first = partial(generate, name, block_size=block_size, seed=seed, for_users=for_users)
     if requests:
         return Traffic(name, first(requests), "Raise --requests, or leave it out.")

@@ -157,15 +157,15 @@ WORKLOADS: dict[str, Callable[[_Author], _Workload]] = {
     "agents": _agents,
     "tenants": lambda author: _alone(_tenants(author)),
     "llm-d": lambda author: _alone(_llm_d(author)),
+    "edits": _edits,
+    "rag": lambda author: _alone(_rag(author)),
 }
-"""Those that share prefixes."""
-GENERATORS = WORKLOADS | {"edits": _edits, "rag": lambda author: _alone(_rag(author))}
 
 
 def generate(name: str, requests: int, block_size: int, seed: int, *, for_users: bool = False) -> list[Arrival]:
     """`for_users` gives one whole session after another, for a closed loop to deal out."""
     rng, pauses = Random(seed), Random(f"pauses {seed}")
-    workload = GENERATORS[name](_Author(rng, block_size))
+    workload = WORKLOADS[name](_Author(rng, block_size))
     turns = _interleave(rng, 1 if for_users else workload.open_sessions, workload.start)
     arrivals, time_s = [], 0.0
     for session, prompt, answered in islice(turns, requests):
