@@ -5,7 +5,6 @@ the mean of three seeds with 1,500 requests. The two factors for hybrid ranks we
 another seed.
 """
 
-from pathlib import Path
 from statistics import fmean
 
 from adp_router.sim.simulator.inputs import load_fleet, load_policy
@@ -13,8 +12,8 @@ from adp_router.sim.simulator.outcomes import Slo
 from adp_router.sim.simulator.run import Simulation
 from adp_router.sim.simulator.traffic import retime
 from adp_router.sim.simulator.workloads import generate
+from scripts.figures.runs import FLEETS, head, row
 
-FLEETS = Path(__file__).parents[2] / "configs" / "fleets"
 CASES = (
     ("hybrid", "edits", 2),
     ("hybrid", "llm-d", 2),
@@ -42,12 +41,11 @@ def measure(kind: str, workload: str, rate: float, *, sees_reuse: bool) -> tuple
 
 
 def main() -> None:
-    print("| Fleet | Workload | Rate | Reused, blind | Reused, seeing | Mean TTFT, blind | Mean TTFT, seeing |")
-    print("|---" * 7 + "|")
+    head("Fleet", "Workload", "Rate", "Reused, blind", "Reused, seeing", "Mean TTFT, blind", "Mean TTFT, seeing")
     for kind, workload, rate in CASES:
         blind, seeing = (measure(kind, workload, rate, sees_reuse=sees) for sees in (False, True))
-        figures = f"{blind[0]:.3f} | {seeing[0]:.3f} | {1000 * blind[1]:.0f} ms | {1000 * seeing[1]:.0f} ms"
-        print(f"| `{kind}` | `{workload}` | {rate}x | {figures} |", flush=True)
+        times = (f"{1000 * ttft_s:.0f} ms" for _, ttft_s in (blind, seeing))
+        row(f"`{kind}`", f"`{workload}`", f"{rate}x", blind[0], seeing[0], *times)
 
 
 if __name__ == "__main__":

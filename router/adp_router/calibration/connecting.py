@@ -12,6 +12,7 @@ from adp_router.config.transfer import PROTOCOLS
 from adp_router.discovery.found import DiscoveryError
 from adp_router.discovery.searches import look
 from adp_router.doctor.survey import Survey, advice, survey
+from adp_router.engines import vllm
 from adp_router.engines.base import Engine
 from adp_router.engines.client import CallError, Client
 from adp_router.engines.registry import ENGINES
@@ -19,7 +20,7 @@ from adp_router.fleet.lockstep import Basis
 from adp_router.health.lockstep import read_signs
 
 _REQUEST_TIMEOUT_S = 300.0
-_SERVER_INFO = {"vllm": "/server_info?config_format=json", "sglang": "/server_info"}
+_SERVER_INFO = {"vllm": vllm.SERVER_INFO, "sglang": "/server_info"}
 
 
 async def connect(config: Config, session: aiohttp.ClientSession) -> tuple[str, LiveTarget]:

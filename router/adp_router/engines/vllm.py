@@ -14,7 +14,7 @@ from adp_router.engines.prometheus import by_rank, samples
 from adp_router.engines.shapes import shaped
 from adp_router.engines.tokenizing import VllmTokenizing
 
-_SERVER_INFO = "/server_info?config_format=json"
+SERVER_INFO = "/server_info?config_format=json"
 _START = re.compile(rb"^process_start_time_seconds (.{1,64})", re.MULTILINE)
 _DISCOVERIES_FOR_EACH_PART = 30  # with several API servers, the metrics do not show a restart
 
@@ -70,7 +70,7 @@ class Vllm(Engine):
 
     async def is_lockstep(self) -> bool | None:
         """Only a development route tells. The ranks of a dense model are engines of their own."""
-        match await self.client.get_json(_SERVER_INFO):
+        match await self.client.get_json(SERVER_INFO):
             case {"vllm_config": {"parallel_config": {"is_moe_model": bool(has_experts), **rest}}}:
                 return has_experts and rest.get("data_parallel_size") != 1
         return None
@@ -86,7 +86,7 @@ class Vllm(Engine):
 
     async def _read_part(self) -> parts.Part:
         """Only a development route tells the role. The metrics of NIXL are the same on both sides."""
-        part = parts.of_vllm(await self._get_if_served(_SERVER_INFO))
+        part = parts.of_vllm(await self._get_if_served(SERVER_INFO))
         with suppress(CallError):
             if part == parts.Part() and b"vllm:nixl_" in await self.client.get("/metrics"):
                 return parts.Part(protocol="nixl")

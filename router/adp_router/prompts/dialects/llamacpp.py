@@ -1,7 +1,7 @@
 """What llama.cpp does to a chat request before its template."""
 
 from adp_router.config.salts import Release
-from adp_router.prompts.bodies import TEXT_TYPES, Json, listed, parsed_arguments
+from adp_router.prompts.bodies import TEXT_TYPES, Json, listed, parsed_arguments, text_part
 from adp_router.prompts.media import Media
 from adp_router.prompts.template import Template, Templates
 
@@ -35,10 +35,9 @@ def _message(message: Json, template: Template, media: Media) -> Json:
     content = message.get("content") or ""
     if not isinstance(content, str):
         texts = [part["text"] if part["type"] in TEXT_TYPES else media.mark(part) for part in listed(content)]
-        parts = [{"type": "text", "text": text} for text in texts]
-        content = parts if template.loops_over_content else "\n".join(texts)
+        content = [text_part(text) for text in texts] if template.loops_over_content else "\n".join(texts)
     elif template.refuses_strings:
-        content = [{"type": "text", "text": content}]
+        content = [text_part(content)]
     normal = {"role": role, "content": content}
     normal.update((key, message[key]) for key in _MESSAGE_KEYS if message.get(key))
     if message.get("tool_calls"):

@@ -1,7 +1,7 @@
 """What TensorRT-LLM does to a chat request before its template."""
 
 from adp_router.config.salts import Release
-from adp_router.prompts.bodies import TEXT_TYPES, Json, listed, parsed_arguments
+from adp_router.prompts.bodies import TEXT_TYPES, Json, listed, parsed_arguments, text_part
 from adp_router.prompts.dialects.vllm import normalise_tools
 from adp_router.prompts.media import Media
 from adp_router.prompts.template import Templates
@@ -48,5 +48,5 @@ def _content(content: object, as_parts: bool, media: Media) -> str | list[Json]:
             texts.append(text)
             in_order.append(text)
     if marks and as_parts:
-        return [{"type": "text", "text": text} for text in in_order]
+        return [text_part(text) for text in in_order]
     return "\n".join(marks + texts)
