@@ -29,7 +29,6 @@ class _ServerInfo(msgspec.Struct):
 class _Token(msgspec.Struct):
     token_id: Count | str
     """The V2 manager gives the digest of an image, as text, in place of its token."""
-    token_extra_id: int = 0
 
 
 class _Block(msgspec.Struct):

@@ -1,1 +1,1 @@
-"""Endpoints and their ranks: membership, health and load."""
+"""Endpoints and their ranks: membership, roles, health, load, and what each holds of a prompt."""

@@ -30,14 +30,14 @@ _RESTING = (Outage.PAUSED, Outage.ASLEEP)
 class Fleet:
     """Keeps the facts about ranks also as arrays, one entry for each rank. Call `refresh` after changing any."""
 
-    def __init__(self, config: PoolConfig, table: BlockTable, clock: Callable[[], float] = float) -> None:
+    def __init__(self, config: PoolConfig, table: BlockTable, clock: Callable[[], float] = lambda: 0.0) -> None:
         self.config = config
         self.clock = clock
         self.slow_start_s = 0.0
         self.name = config.name
         self.table = table
         self.stores = Stores()
-        """The router puts its own here."""
+        """Empty, until the router replaces it with those that all its pools share."""
         self.reuse: Reuse | None = None
         self.split: Split | None = None
         self.may_pair = True

@@ -13,7 +13,7 @@ from adp_router.cache.keys import Lookahead, Prompt, Scope
 from adp_router.cache.table import NO_LANE, BlockTable
 from adp_router.config.schema import PoolConfig
 from adp_router.fleet.health import Outage
-from adp_router.fleet.ranks import Rank
+from adp_router.fleet.ranks import GONE, Rank
 from adp_router.reuse.hybrid import GroupRemoved, GroupStored, PredictedStates, SparseGroups, StateRule
 from adp_router.reuse.stores import Stores
 from adp_router.reuse.tiers import Dropped, LowerTiers, Offloaded, Tier, loadable_tokens
@@ -76,7 +76,7 @@ class Reuse:
         fleet = self._fleet
         for rank in [rank for rank in self._groups if rank.mirror is None or rank.mirror.epoch != self._epochs[rank]]:
             self._drop_groups(rank)
-        for rank in [rank for rank in self._states if rank.index < 0]:
+        for rank in [rank for rank in self._states if rank.index == GONE]:
             fleet.table.close_lane(self._states.pop(rank).lane)
         for rank in fleet.ranks:
             if (keys := rank.endpoint.config.cache.states) is not None and rank not in self._states:

@@ -16,9 +16,8 @@ def for_sglang(body: Json, release: Release) -> Json:
         # The route validates a tool twice. A key that is null is dropped in between, and comes back at the end.
         once = sglang.normalise_tool(tool, release)["function"]
         given = {key: value for key, value in once.items() if value is not None}
-        if len(given) < len(once) and list(sglang.normalise_tool({"function": given}, release)["function"]) != list(
-            once
-        ):
+        twice = sglang.normalise_tool({"function": given}, release)["function"] if len(given) < len(once) else once
+        if list(twice) != list(once):
             raise UnknownIdsError("/tokenize would reorder the keys of a tool")
     return {key: value for key, value in body.items() if key not in _MISREAD_BY_SGLANG}
 

@@ -1,4 +1,4 @@
-"""A replica's ranks, with no I/O and no clock. The emulator serves this model, and a simulator can drive it."""
+"""A replica's ranks, with no I/O and no clock. The emulator serves this model, and the simulator drives it."""
 
 from adp_router.sim.model.fleets import FLEETS
 from adp_router.sim.model.jobs import Beside, Change, Cleared, Evicted, Job, Load, StepReport, Stored

@@ -51,7 +51,8 @@ class Outcomes:
     @classmethod
     def empty(cls, arrivals: Sequence[Arrival], ranks: int) -> "Outcomes":
         times_s = np.array([arrival.time_s for arrival in arrivals], np.float64)
-        prompts, outputs = (np.array([arrival[field] for arrival in arrivals]) for field in (1, 2))
+        prompts = np.array([arrival.prompt_tokens for arrival in arrivals])
+        outputs = np.array([arrival.output_tokens for arrival in arrivals])
         names = [-1 - at if arrival.session is None else arrival.session for at, arrival in enumerate(arrivals)]
         sessions = np.unique(names, return_inverse=True)[1]
         rank, cached, preemptions = np.zeros((3, len(arrivals)), np.int64)
