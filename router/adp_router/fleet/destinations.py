@@ -2,10 +2,10 @@
 
 import asyncio
 import logging
-import socket
 from ipaddress import ip_address
 
 from adp_router.config.values import HostPort
+from adp_router.engines.nodes import one_family, resolve
 from adp_router.fleet.ranks import Endpoint
 
 _log = logging.getLogger(__name__)
@@ -27,11 +27,10 @@ async def follow_name(endpoint: Endpoint) -> None:
     host, port = HostPort.of_url(endpoint.config.url)
     while True:
         try:
-            found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+            found = await resolve(host)
         except OSError as error:  # the health check says so too
             _log.debug("Cannot look up %s: %s", host, error)
         else:
-            addresses = [HostPort(str(address[0]), port) for *_, address in sorted(found)]  # IPv4 first
-            if endpoint.destination not in addresses:
-                endpoint.destination = addresses[0]
+            if endpoint.destination not in [HostPort(address, port) for address in found]:
+                endpoint.destination = HostPort(one_family(found)[0], port)
         await asyncio.sleep(_LOOK_UP_EVERY_S)
