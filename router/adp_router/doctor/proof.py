@@ -10,7 +10,7 @@ from typing import Any
 from adp_router.doctor.findings import Finding, Grade, failure, ok, skipped, warning
 from adp_router.doctor.layout import Seat
 from adp_router.doctor.pairs import BootstrapError, NoHandoverError, Pair, Replies
-from adp_router.doctor.subject import served_of
+from adp_router.doctor.replies import served_of
 from adp_router.engines.client import CallError
 from adp_router.engines.prometheus import samples
 from adp_router.prompts.apis import Api

@@ -10,9 +10,10 @@ from adp_router.cache.keys import Scope
 from adp_router.config.releases import ignores_pin
 from adp_router.doctor.cache_observers import await_matches
 from adp_router.doctor.findings import Finding, failure, ok, skipped, warning
+from adp_router.doctor.replies import Served
 from adp_router.doctor.samples import INVALID, NOT_SERVED, agents_request, plain_request, send
 from adp_router.doctor.sources import Source
-from adp_router.doctor.subject import Served, Subject
+from adp_router.doctor.subject import Subject
 from adp_router.engines.client import CallError
 from adp_router.engines.tokenizing import UntoldError
 from adp_router.prompts.apis import Api

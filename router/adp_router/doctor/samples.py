@@ -1,11 +1,9 @@
-"""A small request for each API, and the counts in its reply."""
+"""A small request for each API."""
 
 from typing import Any
 
-import msgspec
-
-from adp_router.doctor.subject import Served, Subject
-from adp_router.engines.shapes import Count, shaped
+from adp_router.doctor.replies import Served, served_of
+from adp_router.doctor.subject import Subject
 from adp_router.prompts.apis import Api
 
 NOT_SERVED = (404, 405, 501)
@@ -15,32 +13,9 @@ _SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}, "requir
 _CALL_ID = "a1b2c3d4e"
 
 
-class _Details(msgspec.Struct):
-    cached_tokens: Count | None = None
-
-
-class _Usage(msgspec.Struct):
-    """Of every API, since old releases of SGLang answer a Responses request with a chat's usage."""
-
-    prompt_tokens: Count | None = None
-    prompt_tokens_details: _Details | None = None
-    input_tokens: Count | None = None
-    input_tokens_details: _Details | None = None
-    cache_read_input_tokens: Count | None = None
-    cache_creation_input_tokens: Count | None = None
-
-
-class _Reply(msgspec.Struct):
-    usage: _Usage | None = None
-
-
 async def send(subject: Subject, api: Api, body: dict[str, Any], rank: int = 0) -> Served:
     """Raises `CallError`."""
-    usage = shaped(await subject.post(api, body, rank), _Reply).usage or _Usage()
-    if (read := usage.cache_read_input_tokens) is not None:  # Messages counts three parts that do not overlap
-        return Served((usage.input_tokens or 0) + read + (usage.cache_creation_input_tokens or 0), read, None)
-    details = usage.prompt_tokens_details or usage.input_tokens_details or _Details()
-    return Served(usage.prompt_tokens or usage.input_tokens, details.cached_tokens, None)
+    return served_of(await subject.post(api, body, rank))
 
 
 def plain_request(subject: Subject, api: Api) -> dict[str, Any]:

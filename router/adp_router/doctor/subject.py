@@ -3,9 +3,8 @@
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import dataclass, field
 from random import Random
-from typing import Any, NamedTuple
+from typing import Any
 
-import msgspec
 import numpy as np
 import orjson
 
@@ -13,45 +12,15 @@ from adp_policies.legs import Leg
 from adp_router.cache.keys import Prompt, Scope
 from adp_router.config.schema import EndpointConfig, PoolConfig
 from adp_router.doctor.peering import Peering
+from adp_router.doctor.replies import Served, served_of
 from adp_router.engines.base import Engine, Facts
 from adp_router.engines.client import JSON, CallError
-from adp_router.engines.shapes import Count, shaped
 from adp_router.prompts.apis import Api
 
 _WORDS = ("time", "year", "way", "day", "man", "life", "hand", "part", "week", "work", "home", "water")
 _PLAIN_IDS = range(40, 240)  # within every vocabulary
 _ASSUMED_BLOCK_SIZE = 64
 _MIN_TRIAL_TOKENS = 96
-
-
-class _Details(msgspec.Struct):
-    cached_tokens: Count | None = None
-
-
-class _Usage(msgspec.Struct):
-    prompt_tokens: Count | None = None
-    prompt_tokens_details: _Details | None = None
-
-
-class _Choice(msgspec.Struct):
-    prompt_token_ids: list[Count] | None = None
-
-
-class _Reply(msgspec.Struct):
-    usage: _Usage | None = None
-    prompt_token_ids: list[Count] | None = None
-    choices: list[_Choice] = []
-
-
-class Served(NamedTuple):
-    prompt_tokens: int | None
-    cached_tokens: int | None
-    ids: list[int] | None
-
-    @property
-    def is_hit(self) -> bool:
-        """A chat's template makes the start of every prompt a hit."""
-        return 2 * (self.cached_tokens or 0) > (self.prompt_tokens or 0)
 
 
 Detour = Callable[[Api, dict[str, Any], dict[str, str]], Awaitable[Any]]
@@ -144,14 +113,6 @@ class Subject:
             prompt = self.prompt_of(body) if isinstance(body.get("prompt"), list) else None
             headers |= await self.peering.headers(self.model, number, prompt, leg if self.is_split else None)
         return headers
-
-
-def served_of(answer: object) -> Served:
-    """Raises `CallError`."""
-    reply = shaped(answer, _Reply)
-    usage = reply.usage or _Usage()
-    ids = reply.prompt_token_ids or next((choice.prompt_token_ids for choice in reply.choices), None)
-    return Served(usage.prompt_tokens, (usage.prompt_tokens_details or _Details()).cached_tokens, ids)
 
 
 def api_of(body: dict[str, Any]) -> Api:

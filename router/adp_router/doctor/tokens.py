@@ -7,7 +7,8 @@ import orjson
 
 from adp_router.cache.keys import Scope
 from adp_router.doctor.findings import Finding, failure, ok, skipped, warning
-from adp_router.doctor.subject import Served, Subject, api_of
+from adp_router.doctor.replies import Served
+from adp_router.doctor.subject import Subject, api_of
 from adp_router.engines.client import CallError
 from adp_router.prompts.reader import PromptReader
 

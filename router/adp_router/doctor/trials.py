@@ -7,8 +7,9 @@ import numpy as np
 
 from adp_router.doctor.cache_observers import await_matches
 from adp_router.doctor.findings import Finding, Grade, failure, ok, skipped, warning
+from adp_router.doctor.replies import Served
 from adp_router.doctor.sources import Source
-from adp_router.doctor.subject import Served, Subject
+from adp_router.doctor.subject import Subject
 
 _USAGE_FLAGS = {"vllm": "--enable-prompt-tokens-details", "sglang": "--enable-cache-report"}
 _NO_REUSE = "the engine reports no reuse"
