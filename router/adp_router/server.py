@@ -98,8 +98,7 @@ class Router:
     async def _start(self, stack: AsyncExitStack) -> None:
         written = self.config
         with _as_setup_errors():
-            folder, roster = await _open_state(written, stack)
-            roster, config = roster.laid_over(written)
+            folder, roster, config = await _open_state(written, stack)
         certificates = await asyncio.to_thread(Certificates.load, config)
         await asyncio.to_thread(self._stores.provide_for, config)
         telemetry = RequestTelemetry(self.metrics, self._request_log, await self._open_recorder(stack))
@@ -188,7 +187,7 @@ class Router:
 
     def _peer_tokens(self, config: Config) -> Sequence[str]:
         tokens = config.admin.tokens
-        return (*tokens.peer, *tokens.admin) if tokens.are_set else (self._own_peer_token,)
+        return tokens.of_peers if tokens.are_set else (self._own_peer_token,)
 
     async def _open_recorder(self, stack: AsyncExitStack) -> Recorder | None:
         if (settings := self.config.record) is None:
@@ -211,15 +210,15 @@ def _as_setup_errors() -> Iterator[None]:
         raise SetupError(f"with the endpoints that the admin API has added, {error}", ("pools",)) from None
 
 
-async def _open_state(config: Config, stack: AsyncExitStack) -> tuple[StateFolder | None, Roster]:
-    """It is written at once, so that a folder which takes no file is found now."""
-    if config.state is None:
-        return None, Roster()
-    folder = await asyncio.to_thread(StateFolder, Path(config.state.folder))
+async def _open_state(written: Config, stack: AsyncExitStack) -> tuple[StateFolder | None, Roster, Config]:
+    """The roster is saved at once, so that a folder which takes no file is found now."""
+    if written.state is None:
+        return None, *Roster().laid_over(written)
+    folder = await asyncio.to_thread(StateFolder, Path(written.state.folder))
     stack.callback(folder.close)
-    roster, _ = (await asyncio.to_thread(folder.read)).laid_over(config)
+    roster, config = (await asyncio.to_thread(folder.read)).laid_over(written)
     await asyncio.to_thread(folder.write, roster)
-    return folder, roster
+    return folder, roster, config
 
 
 async def _free_address(address: HostPort) -> HostPort:

@@ -32,7 +32,7 @@ class ProbeRoutes:
         self._own_peer_token = own_peer_token
         tokens = self._scheduler.config.admin.tokens
         for stream, (pool, token) in list(self._streams.items()):
-            is_revoked = tokens.are_set and not is_among(token, (*tokens.peer, *tokens.admin))
+            is_revoked = tokens.are_set and not is_among(token, tokens.of_peers)
             if is_revoked or pool not in self._scheduler.pools or pool.prober.targets:
                 stream.close()
         self._greet()

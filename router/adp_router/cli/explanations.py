@@ -6,6 +6,7 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
+from adp_router.admin.findings.words import duration
 from adp_router.cli.admin import printable
 
 _WIDTH = 1000  # a row that wraps, or is cut short, is of no use in a pipe
@@ -77,7 +78,7 @@ def _headline(attempt: dict[str, Any]) -> str:
         attempt.get("prices") and _prices(**attempt["prices"]),
         attempt["runner_up"] and f"runner-up {attempt['runner_up']}",
         attempt["held_for"] and f"held for {attempt['held_for']}",
-        attempt["held_s"] and f"waited {_time(attempt['held_s'])}",
+        attempt["held_s"] and f"waited {duration(attempt['held_s'])}",
         attempt["retry"] and f"retried after: {attempt['retry']}",
         attempt.get("shadow") and describe_opinion(attempt["shadow"]),
     ]
@@ -119,12 +120,8 @@ def _table(ranks: list[dict[str, Any]], chosen: str | None) -> Table:
 
 
 def _input(source: str, age_s: float | None, doubt: str | None = None, **later_fields: object) -> str:
-    return ", ".join(filter(None, (source, None if age_s is None else f"{_time(age_s)} old", doubt)))
+    return ", ".join(filter(None, (source, None if age_s is None else f"{duration(age_s)} old", doubt)))
 
 
 def _span(seconds: float | None, meaning: str) -> str | None:
-    return None if seconds is None else f"{_time(seconds)} {meaning}"
-
-
-def _time(seconds: float) -> str:
-    return f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1000:.0f} ms"
+    return None if seconds is None else f"{duration(seconds)} {meaning}"

@@ -53,7 +53,6 @@ class ConfigError(Exception):
 
     def __init__(self, *problems: Problem) -> None:
         super().__init__("\n".join(map(str, problems)))
-        self.problems = problems
 
 
 class _Constructor(SafeConstructor):

@@ -315,9 +315,8 @@ class Config(Settings):
             return self
         if self.trust_client_pins:
             raise invalid((("trust_client_pins",), "tenants may not choose their ranks; remove this key"))
-        tokens = self.admin.tokens
         for at, tenant in enumerate(self.tenants.keys):
-            if set(tenant.api_key) & {*tokens.peer, *tokens.admin}:
+            if set(tenant.api_key) & set(self.admin.tokens.of_peers):
                 problem = "this is also a peer or admin token, with which the tenant could pass for any other"
                 raise invalid((("tenants", "keys", at, "api_key"), f"{problem}; give it a key of its own"))
         names = (*UNSALTED_ENGINES | SALTED_SINCE, *self.forward_routes)

@@ -21,6 +21,11 @@ class TokensConfig(Settings):
     def are_set(self) -> bool:
         return bool(self.peer or self.read or self.admin)
 
+    @property
+    def of_peers(self) -> tuple[str, ...]:
+        """All with which a caller passes for a peer."""
+        return *self.peer, *self.admin
+
 
 class AdminConfig(Settings):
     listen: Listen = HostPort("127.0.0.1", 8081)

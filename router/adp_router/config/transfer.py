@@ -27,6 +27,10 @@ class Protocol(NamedTuple):
     def is_concurrent(self) -> bool:
         return self.lease_s is None
 
+    def suits(self, engine: str) -> bool:
+        """A sidecar or an `openai` endpoint may have any engine behind it."""
+        return engine in (self.engine, "adp-router", "openai")
+
 
 PROTOCOLS: dict[ProtocolName, Protocol] = {
     "nixl": Protocol("vllm", 30.0),
@@ -54,7 +58,7 @@ def transfer_problems(
     name = transfer.protocol or usual_protocol(dialect)
     protocol = PROTOCOLS[name]
     for location, engine in members:
-        if engine in (protocol.engine, "adp-router", "openai"):
+        if protocol.suits(engine):
             continue
         if engine == "llamacpp":
             yield location, "llamacpp cannot transfer its cache; remove this key"

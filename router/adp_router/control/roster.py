@@ -26,6 +26,10 @@ class Change(Settings):
     replaces: str | None = None
     """The URL that the file had under this name."""
 
+    def entry(self, name: str) -> EndpointConfig | None:
+        """None if it was removed. Raises `ValidationError`."""
+        return None if self.keys is None else EndpointConfig.model_validate(self.keys | {"name": name})
+
     def stands(self, written: EndpointConfig | None) -> bool:
         """Whoever edits the file's URL afterwards has the last word."""
         if written is None:
@@ -73,8 +77,7 @@ class Roster(Settings):
 
 def _changed(pool: PoolConfig, changes: dict[str, Change]) -> PoolConfig:
     entries: dict[str, EndpointConfig | None] = {entry.name: entry for entry in pool.endpoints}
-    for name, change in changes.items():
-        entries[name] = None if change.keys is None else EndpointConfig.model_validate(change.keys | {"name": name})
+    entries |= {name: change.entry(name) for name, change in changes.items()}
     arm_of = {name: arm.name for arm in pool.arms for name in arm.endpoints}
     if pool.time_slices is None:
         arm_of |= {name: change.arm for name, change in changes.items() if change.arm is not None}

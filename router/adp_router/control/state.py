@@ -6,7 +6,6 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from adp_router.config.schema import EndpointConfig
 from adp_router.control.roster import VERSION, Roster
 
 
@@ -47,8 +46,7 @@ class StateFolder:
             roster = Roster.model_validate_json(text)
             for pool in roster.pools.values():
                 for name, change in pool.changes.items():
-                    if change.keys is not None:
-                        EndpointConfig.model_validate(change.keys | {"name": name})
+                    change.entry(name)  # so that damaged keys are found now
         except FileNotFoundError:
             return Roster()
         except OSError as error:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from adp_router.config.schema import EndpointConfig
-from adp_router.config.transfer import PROTOCOLS, ProtocolName, Role, usual_protocol
+from adp_router.config.transfer import BOOTSTRAP_PORT, PROTOCOLS, ProtocolName, Role, usual_protocol
 from adp_router.engines.parts import Part, contradiction
 
 _NAMES: dict[str | None, ProtocolName] = {name: name for name in PROTOCOLS}
@@ -46,7 +46,7 @@ def plan(members: Sequence[tuple[EndpointConfig, str, Part]], given: str | None)
 
 
 def _check(config: EndpointConfig, engine: str, part: Part, name: ProtocolName) -> None:
-    if engine not in (PROTOCOLS[name].engine, "adp-router", "openai"):
+    if not PROTOCOLS[name].suits(engine):
         raise MismatchError(f"{config.url} is {engine}, which cannot hand over by {name}; correct the flags")
     if (found := contradiction(part, config.role, name)) and found.is_fatal:
         raise MismatchError(f"{config.url}: {found.problem}; correct the flags, or the engine's")
@@ -64,4 +64,4 @@ def _keys(role: Role | None, part: Part, name: ProtocolName) -> Iterator[str]:
     if part.bootstrap_port is not None:
         yield f"bootstrap_port: {part.bootstrap_port}  # decode servers must reach it"
     else:
-        yield "# bootstrap_port: 8998  # if the engine was started with another"
+        yield f"# bootstrap_port: {BOOTSTRAP_PORT}  # if the engine was started with another"

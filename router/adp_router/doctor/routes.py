@@ -13,14 +13,13 @@ from adp_router.doctor.findings import Finding, failure, ok, skipped, warning
 from adp_router.doctor.replies import Served
 from adp_router.doctor.samples import INVALID, NOT_SERVED, agents_request, plain_request, send
 from adp_router.doctor.sources import Source
-from adp_router.doctor.subject import Subject
+from adp_router.doctor.subject import ASSUMED_BLOCK_SIZE, Subject
 from adp_router.engines.client import CallError
 from adp_router.engines.tokenizing import UntoldError
 from adp_router.prompts.apis import Api
 from adp_router.prompts.reader import PromptReader
 
 _CHECKS = {Api.MESSAGES: "messages", Api.RESPONSES: "responses", Api.EMBEDDINGS: "embeddings"}
-_ASSUMED_BLOCK_SIZE = 64
 _OWN_TOKENS = "set tokenizer: engine, or give the pool the engine's tokenizer and chat_template"
 
 
@@ -107,7 +106,7 @@ class _Trial:
             return ok(self._check, f"our count of tokens on {route} equals the engine's")
         reused = repeat.cached_tokens or 0
         matched = max(await await_matches(observer, prompt, 0, self._wait_s))
-        if matched + (self._subject.block_size or _ASSUMED_BLOCK_SIZE) <= reused:
+        if matched + (self._subject.block_size or ASSUMED_BLOCK_SIZE) <= reused:
             verdict = f"our tokens on {route} are not the engine's: they match less than the {reused} that it reused"
             return failure(self._check, verdict, _OWN_TOKENS)
         return ok(self._check, f"our tokens on {route} match what the engine cached")

@@ -174,7 +174,7 @@ async def _running_router(subject: Subject, config: Config, connect: Connect) ->
     try:
         reply = await connect(url, next(iter(tokens.read + tokens.admin), None), trust).get_json("/v1/ranks")
         ranks = [rank for rank in shaped(reply, _RanksOfRouter).ranks if rank.pool == subject.pool.name]
-        probe = Probe(connect(url, next(iter(tokens.peer + tokens.admin), None), trust))
+        probe = Probe(connect(url, next(iter(tokens.of_peers), None), trust))
         await probe.matches(Prompt.unread(Scope(subject.model), 1))
     except CallError:
         return None

@@ -17,9 +17,10 @@ from adp_router.engines.base import Engine, Facts
 from adp_router.engines.client import JSON, CallError
 from adp_router.prompts.apis import Api
 
+ASSUMED_BLOCK_SIZE = 64
+
 _WORDS = ("time", "year", "way", "day", "man", "life", "hand", "part", "week", "work", "home", "water")
 _PLAIN_IDS = range(40, 240)  # within every vocabulary
-_ASSUMED_BLOCK_SIZE = 64
 _MIN_TRIAL_TOKENS = 96
 
 
@@ -102,7 +103,7 @@ class Subject:
     @property
     def _trial_tokens(self) -> int:
         """An odd number of blocks and a half, of which a larger or a smaller block size would reuse another part."""
-        size = self.block_size or _ASSUMED_BLOCK_SIZE
+        size = self.block_size or ASSUMED_BLOCK_SIZE
         return (max(_MIN_TRIAL_TOKENS // size, 3) | 1) * size + size // 2 + 1
 
     async def _pin(self, body: dict[str, Any], rank: int, leg: Leg) -> dict[str, str]:

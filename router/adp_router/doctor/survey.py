@@ -32,7 +32,6 @@ class Survey(NamedTuple):
     """The kind that it seems to be, if it shows one."""
     models: list[ListedModel]
     """Without its adapters."""
-    adapters: list[str]
     facts: Facts
 
     @property
@@ -103,4 +102,4 @@ async def survey(client: Client, engine: str | None = None, peer_token: str | No
     with suppress(CallError):
         facts = await ENGINES[engine or seeming or "openai"](client).discover()
     adapters = [model.id for model in listed if model.parent not in (None, "", model.id)]
-    return Survey(seeming, [model for model in listed if model.id not in adapters], adapters, facts)
+    return Survey(seeming, [model for model in listed if model.id not in adapters], facts)
