@@ -1,1 +1,1 @@
-"""The admin listener: health, metrics, ranks, probes, explanations and the status page."""
+"""The admin listener: its routes, the metrics of the router's present state, and the status page."""

@@ -1,4 +1,4 @@
-"""The command line. Commands import what is slow to load only when they run."""
+"""The entry point, which makes a command of each module in `commands`."""
 
 from importlib import import_module
 from importlib.metadata import version

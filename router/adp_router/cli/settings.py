@@ -1,4 +1,4 @@
-"""How commands get their configuration: from a file, or from a few flags."""
+"""What commands are given: their shared flags, a configuration from a file or from flags, and errors in these."""
 
 import json
 import sys

@@ -76,7 +76,7 @@ class _Endpoint(Protocol):
 
 
 def control_share(arms: Sequence[ArmConfig]) -> float:
-    return round(1 - sum(arm.share or 0 for arm in arms), _SHARE_DIGITS) + 0.0
+    return round(1 - sum(arm.share or 0 for arm in arms), _SHARE_DIGITS) + 0.0  # never -0.0
 
 
 def check_arms(arms: Sequence[ArmConfig], slices: TimeSlicesConfig | None, endpoints: Sequence[_Endpoint]) -> None:

@@ -1,4 +1,4 @@
-"""Every key of the configuration. A test keeps their meanings in docs/reference/configuration.md complete."""
+"""The configuration, its pools and their endpoints. A test keeps the keys in docs/reference/configuration.md complete."""
 
 from collections.abc import Iterator
 from itertools import combinations
@@ -340,7 +340,8 @@ class Config(Settings):
             listeners += [] if section is None else [((key, "listen"), section.listen)]
         for (other, earlier), (location, address) in combinations(listeners, 2):
             hosts = {earlier.host, address.host}
-            overlaps = location[0] != "lmcache" and hosts & {"0.0.0.0", "::"}  # 0.1.0 takes that for lmcache
+            # A file of 0.1.0 may give lmcache the port of a listener on all addresses, and must stay valid.
+            overlaps = location[0] != "lmcache" and hosts & {"0.0.0.0", "::"}
             if 0 < address.port == earlier.port and (len(hosts) == 1 or overlaps):
                 whose = "the admin listener" if other[0] == "admin" else "another listener"
                 raise invalid((location, f"{whose} has the same address; give each its own port"))

@@ -40,7 +40,7 @@ class Subject:
     block_size: int | None
     takes_chats: bool = True
     is_split: bool = False
-    """Its pool is."""
+    """Whether its pool splits prefill from decode."""
     detours: dict[int, Detour] = field(default_factory=dict)
     """For the ranks that cannot serve a request alone."""
 

@@ -1,1 +1,1 @@
-"""What tells on the health of ranks: checks of their endpoints, their failures, and their silence."""
+"""Watches ranks: what their endpoints tell when they are checked, their failures, and their silence."""

@@ -1,4 +1,4 @@
-"""Keeps with a server the part that its engine has told, and sets that against the configuration."""
+"""A server's part in a split pool (role, protocol, bootstrap address) as told, and set against the configuration."""
 
 from adp_router.engines.parts import Contradiction, Part, contradiction
 from adp_router.fleet.ranks import Rank, Server

@@ -1,1 +1,1 @@
-"""Metrics, logs, and background tasks whose failures are logged."""
+"""What a process tells of itself: metrics, logs, spans, failed background tasks, and its own shortages."""
