@@ -1,9 +1,9 @@
 """Which engines keep the caches of different salts apart, by route and by release."""
 
-import re
 from collections.abc import Collection
+from functools import lru_cache
 
-Release = tuple[int, int, int]
+from adp_router.config.releases import is_older, release_of
 
 UNSALTED_ENGINES: dict[str, tuple[str, ...]] = {
     "llamacpp": ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/v1/embeddings"),
@@ -14,13 +14,11 @@ UNSALTED_ENGINES: dict[str, tuple[str, ...]] = {
 SALTED_SINCE: dict[str, dict[str, str]] = {"vllm": {"/v1/messages": "0.27.0"}, "sglang": {"/v1/messages": "1.0.1"}}
 """The first release that is known to do so on a route. Earlier ones drop the salt there without a word."""
 
-_RELEASE = re.compile(r"v?(\d{1,4})\.(\d{1,4})(?:\.(\d{1,4}))?")
 
-
-def release_of(version: str | None) -> Release:
-    """A version that is missing or unreadable counts as older than any."""
-    found = _RELEASE.match(version or "")
-    return (int(found[1]), int(found[2]), int(found[3] or 0)) if found else (0, 0, 0)
+@lru_cache(256)
+def drops_salt(engine: str, version: str | None, route: str) -> bool:
+    """Whether this release is known to cache a salted request as one with no salt."""
+    return is_older(version, SALTED_SINCE.get(engine, {}).get(route, "0"))
 
 
 def bars_on(route: str, allowed: Collection[str] = ()) -> frozenset[str]:

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import msgspec
 
-from adp_router.config.salts import release_of
+from adp_router.config.releases import release_of
 from adp_router.config.schema import MAX_RANKS
 from adp_router.engines import announcements, parts
 from adp_router.engines.base import Engine, Facts, Load

@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import Struct
 
 from adp_router.cache.keys import Tokens
-from adp_router.config.salts import Release
+from adp_router.config.releases import Release
 from adp_router.prompts import stable_form
 from adp_router.prompts.apis import Api
 from adp_router.prompts.bodies import Json, UnreadableError, listed, written

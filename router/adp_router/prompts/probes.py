@@ -6,7 +6,7 @@ from typing import Any, Self, TypeVar
 
 from msgspec.structs import replace
 
-from adp_router.config.salts import Release
+from adp_router.config.releases import Release
 from adp_router.prompts import questions
 from adp_router.prompts.bodies import Json, text_part
 from adp_router.prompts.conversions import sglang_messages, vllm_messages

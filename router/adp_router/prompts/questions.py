@@ -2,7 +2,7 @@
 
 import json
 
-from adp_router.config.salts import Release
+from adp_router.config.releases import Release
 from adp_router.prompts.bodies import TEXT_TYPES, Json, UnknownIdsError, listed
 from adp_router.prompts.dialects import sglang, vllm
 from adp_router.prompts.releases import VLLM_0_35

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from tokenizers import set_max_threads
 
 from adp_router.cache.keys import Prompt, Scope
-from adp_router.config.salts import Release
+from adp_router.config.releases import Release
 from adp_router.config.schema import PoolConfig
 from adp_router.prompts.apis import Api
 from adp_router.prompts.assembly import Tokenizing, from_bytes, from_ids

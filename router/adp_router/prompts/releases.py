@@ -1,6 +1,6 @@
 """The releases of an engine at which its prompts change."""
 
-from adp_router.config.salts import Release, release_of
+from adp_router.config.releases import Release, release_of
 
 NEWEST: Release = (10_000, 0, 0)
 SGLANG_0_5_18: Release = (0, 5, 18)

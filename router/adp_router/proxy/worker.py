@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from adp_policies.settings import Location
 from adp_router.config.document import stamp_of
-from adp_router.config.salts import Release
+from adp_router.config.releases import Release
 from adp_router.config.schema import Config, PoolConfig
 from adp_router.config.tls import EndpointTls, ListenerTls, PemFiles, TlsError
 from adp_router.config.values import HostPort

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from adp_router.cache.keys import Prompt
-from adp_router.config.releases import drops_salt, ignores_pin
-from adp_router.config.salts import is_barred
+from adp_router.config.releases import ignores_pin
+from adp_router.config.salts import drops_salt, is_barred
 from adp_router.dispatch.jobs import Job
 from adp_router.fleet.fleet import Fleet
 from adp_router.fleet.ranks import Endpoint, Rank, Server

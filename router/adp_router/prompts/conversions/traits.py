@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from msgspec import Struct
 
-from adp_router.config.salts import Release
+from adp_router.config.releases import Release
 from adp_router.prompts.bodies import UnknownIdsError
 
 _Value = TypeVar("_Value")

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from adp_router.config.salts import Release
+from adp_router.config.releases import Release
 from adp_router.prompts.bodies import Json
 from adp_router.prompts.conversions import sglang_messages, sglang_responses, vllm_messages, vllm_responses
 from adp_router.prompts.conversions.traits import Traits

@@ -2,7 +2,7 @@
 
 from itertools import groupby
 
-from adp_router.config.salts import Release
+from adp_router.config.releases import Release
 from adp_router.prompts.bodies import TEXT_TYPES, Json, listed, parsed_arguments, text_part
 from adp_router.prompts.conversions.traits import Thoughts, Traits
 from adp_router.prompts.media import Media

@@ -1,6 +1,6 @@
 """What TensorRT-LLM does to a chat request before its template."""
 
-from adp_router.config.salts import Release
+from adp_router.config.releases import Release
 from adp_router.prompts.bodies import TEXT_TYPES, Json, listed, parsed_arguments, text_part
 from adp_router.prompts.dialects.vllm import normalise_tools
 from adp_router.prompts.media import Media

@@ -2,7 +2,7 @@
 
 from operator import itemgetter
 
-from adp_router.config.salts import Release
+from adp_router.config.releases import Release
 from adp_router.prompts.bodies import BILLING_HEADER, BuiltCall, Json, UnreadableError, listed, parsed_arguments
 from adp_router.prompts.conversions.traits import Traits
 from adp_router.prompts.media import Media
