@@ -1,4 +1,4 @@
-"""Sends one request as a prefill leg and a decode leg. Each call has a new adapter, so no parameters are used twice."""
+"""Sends one request as a prefill leg and a decode leg. Each call is a new transfer, with new parameters."""
 
 import asyncio
 import secrets
@@ -12,8 +12,8 @@ from adp_router.engines.shapes import shaped
 from adp_router.fleet.roles import Split, bootstrap_of
 from adp_router.prompts.apis import Api
 from adp_router.scheduler.targeting import pairing_of
-from adp_router.transfer.base import Adapter, BadReplyError, Next
-from adp_router.transfer.registry import ADAPTERS
+from adp_router.transfer.base import BadReplyError, Next, Transfer
+from adp_router.transfer.registry import TRANSFERS
 from adp_router.transfer.vllm import PARAMS
 
 _LINGER_S = 15.0  # for a prefill leg to end once its decode leg has
@@ -43,23 +43,23 @@ class Pair(NamedTuple):
         return f"{self.prefill.rank.id} to {self.decode.rank.id}"
 
     async def run(self, api: Api, body: dict[str, Any], headers: dict[str, str]) -> Replies:
-        adapter = ADAPTERS[self.split.name](api, body, pairing_of(self.split, self.prefill.rank))
+        transfer = TRANSFERS[self.split.name](api, body, pairing_of(self.split, self.prefill.rank))
         headers = headers | {"x-request-id": f"doctor-{secrets.token_hex(8)}"}  # some connectors match legs by it
-        if adapter.directory_url is not None:
-            await self._look_up(adapter, adapter.directory_url)
+        if transfer.directory_url is not None:
+            await self._look_up(transfer, transfer.directory_url)
         if self.split.protocol.is_concurrent:
-            return await self._together(adapter, headers)
-        reply = await self._send(Leg.PREFILL, api, adapter.prefill_body(), headers)
+            return await self._together(transfer, headers)
+        reply = await self._send(Leg.PREFILL, api, transfer.prefill_body(), headers)
         if isinstance(params := reply.get(PARAMS), dict):  # or the decode rank would give this count for its own
             params.pop("remote_prefill_cached_tokens", None)
         try:
-            if adapter.take_reply(reply) is not Next.TRANSFER:
+            if transfer.take_reply(reply) is not Next.TRANSFER:
                 raise NoHandoverError("the prefill leg handed nothing over", 200)
         except BadReplyError as error:
             raise NoHandoverError(f"the reply of the prefill leg cannot be handed over, as {error}", 200) from None
-        lines = (line.partition(": ") for line in adapter.decode_headers.decode().splitlines())
+        lines = (line.partition(": ") for line in transfer.decode_headers.decode().splitlines())
         headers |= {name: value for name, _, value in lines}
-        return Replies(reply, await self._send(Leg.DECODE, api, adapter.decode_body(), headers))
+        return Replies(reply, await self._send(Leg.DECODE, api, transfer.decode_body(), headers))
 
     async def as_prefill(self, api: Api, body: dict[str, Any], headers: dict[str, str]) -> Any:
         """A `Detour` for the prefill rank."""
@@ -70,9 +70,9 @@ class Pair(NamedTuple):
     async def call_bootstrap(self) -> None:
         await self._get(f"http://{HostPort(*bootstrap_of(self.prefill.rank))}/health", is_json=False)
 
-    async def _look_up(self, adapter: Adapter, url: str) -> None:
+    async def _look_up(self, transfer: Transfer, url: str) -> None:
         try:
-            adapter.take_directory(await self._get(url, is_json=True))
+            transfer.take_directory(await self._get(url, is_json=True))
         except BadReplyError as error:
             raise BootstrapError(str(error), 200) from None
 
@@ -83,9 +83,9 @@ class Pair(NamedTuple):
         except CallError as error:
             raise BootstrapError(str(error), error.status) from None
 
-    async def _together(self, adapter: Adapter, headers: dict[str, str]) -> Replies:
-        prefill = asyncio.create_task(self._send(Leg.PREFILL, adapter.api, adapter.prefill_body(), headers))
-        decode = asyncio.create_task(self._send(Leg.DECODE, adapter.api, adapter.decode_body(), headers))
+    async def _together(self, transfer: Transfer, headers: dict[str, str]) -> Replies:
+        prefill = asyncio.create_task(self._send(Leg.PREFILL, transfer.api, transfer.prefill_body(), headers))
+        decode = asyncio.create_task(self._send(Leg.DECODE, transfer.api, transfer.decode_body(), headers))
         try:
             await asyncio.wait((prefill, decode), return_when=asyncio.FIRST_COMPLETED)
             if prefill.done():

@@ -25,9 +25,9 @@ from adp_router.request.bodies import parse, raw_fields
 from adp_router.request.headers import REQUEST_ID
 from adp_router.request.members import join_members
 from adp_router.request.rewriting import Chain
-from adp_router.transfer.base import Adapter, BadReplyError, Next
+from adp_router.transfer.base import BadReplyError, Next, Transfer
 from adp_router.transfer.events import as_events
-from adp_router.transfer.registry import ADAPTERS
+from adp_router.transfer.registry import TRANSFERS
 from adp_router.transfer.usage import CachedTokens
 
 _log = logging.getLogger(__name__)
@@ -57,8 +57,8 @@ class Pair:
         context.is_sent = True
         try:
             if len(leases) > 1:
-                await self._run_together(leases[0], leases[1], self._adapter(pairing))
-            elif (decode := await self._prefill_first(leases[0], self._adapter(pairing))) is not None:
+                await self._run_together(leases[0], leases[1], self._new_transfer(pairing))
+            elif (decode := await self._prefill_first(leases[0], self._new_transfer(pairing))) is not None:
                 self.ending = decode
                 await self._caller.make(decode)
         finally:
@@ -69,14 +69,14 @@ class Pair:
             if self._prefilled_s is not None and record.ttft_s is not None and record.unpaired is None:
                 record.transfer_s = max(record.arrived_s + record.ttft_s - self._prefilled_s, 0.0)
 
-    async def _prefill_first(self, lease: RankLease, adapter: Adapter) -> Call | None:
+    async def _prefill_first(self, lease: RankLease, transfer: Transfer) -> Call | None:
         """Gives the decode leg, if one follows."""
         context, record = self._context, self._context.record
-        if (failure := await self._look_up(lease, adapter)) is not None:
+        if (failure := await self._look_up(lease, transfer)) is not None:
             self.ending = Call(lease, b"", b"", outcome=Outcome(failure))
             return None
-        self.ending = prefill = self._prefill_call(lease, adapter)
-        following = await self._prefill(prefill, adapter)
+        self.ending = prefill = self._prefill_call(lease, transfer)
+        following = await self._prefill(prefill, transfer)
         if following in (None, Next.ANSWER):
             return None
         self.ending, prefilled_s = None, self._report_prefill(prefill)
@@ -92,26 +92,26 @@ class Pair:
         record.rank, record.handover_s = decode_lease.rank_id, self._clock() - prefilled_s
         if following is Next.RECOMPUTE:
             record.matched_tokens = decode_lease.matched_tokens
-            return Call(decode_lease, self._headers, join_members(adapter.body), context.rewriter())
-        decode = self._decode_call(decode_lease, adapter)
-        decode.answer_by_s = prefilled_s + _USABLE_LEASE * (adapter.pairing.lease_s or inf)
+            return Call(decode_lease, self._headers, join_members(transfer.body), context.rewriter())
+        decode = self._decode_call(decode_lease, transfer)
+        decode.answer_by_s = prefilled_s + _USABLE_LEASE * (transfer.pairing.lease_s or inf)
         return decode
 
-    async def _run_together(self, prefill_lease: RankLease, decode_lease: RankLease, adapter: Adapter) -> None:
-        self.ending = decode = self._decode_call(decode_lease, adapter)
+    async def _run_together(self, prefill_lease: RankLease, decode_lease: RankLease, transfer: Transfer) -> None:
+        self.ending = decode = self._decode_call(decode_lease, transfer)
         with suppress(TimeoutError):
             async with asyncio.timeout(None) as scope:
-                watching = asyncio.create_task(self._prefill_beside(decode, prefill_lease, adapter, scope))
-                del adapter  # it holds the client's body, and a stream may last for minutes
+                watching = asyncio.create_task(self._prefill_beside(decode, prefill_lease, transfer, scope))
+                del transfer  # it holds the client's body, and a stream may last for minutes
                 try:
                     await self._caller.make(decode)
                 finally:
                     watching.cancel()
 
-    async def _prefill_beside(self, decode: Call, lease: RankLease, adapter: Adapter, scope: asyncio.Timeout) -> None:
+    async def _prefill_beside(self, decode: Call, lease: RankLease, transfer: Transfer, scope: asyncio.Timeout) -> None:
         """Once the decode leg has begun, it has the blocks, whatever becomes of the prefill's reply."""
-        prefill = self._prefill_call(lease, adapter)
-        has_answered, exchange = await self._prefill(prefill, adapter) is not None, decode.exchange
+        prefill = self._prefill_call(lease, transfer)
+        has_answered, exchange = await self._prefill(prefill, transfer) is not None, decode.exchange
         if has_answered or (exchange is not None and exchange.is_passing and exchange.has_begun):
             self._report_prefill(prefill)
             return
@@ -122,7 +122,7 @@ class Pair:
             if exchange.client.is_committed:  # that stream is the one to cut
                 prefill.exchange = exchange
 
-    async def _prefill(self, call: Call, adapter: Adapter) -> Next | None:
+    async def _prefill(self, call: Call, transfer: Transfer) -> Next | None:
         """None if it has failed."""
         sent_s = self._clock()
         await self._caller.make(call)
@@ -130,19 +130,19 @@ class Pair:
             return None
         try:
             reply = _object_of(call.exchange)
-            following = adapter.take_reply(reply)
+            following = transfer.take_reply(reply)
         except BadReplyError as error:
             self._warn(f"The reply of prefill rank {call.lease.rank_id} cannot be handed over: {error}.")
             call.exchange, call.outcome = None, Outcome(Result.TRANSFER_FAILED)
             return None
         self._context.record.prefill_s = self._clock() - sent_s
         if following is Next.ANSWER:
-            self._answer(call.exchange, reply, adapter.api)
+            self._answer(call.exchange, reply, transfer.api)
         return following
 
-    async def _look_up(self, lease: RankLease, adapter: Adapter) -> Result | None:
+    async def _look_up(self, lease: RankLease, transfer: Transfer) -> Result | None:
         """Gives the failure, if there is one."""
-        if (url := adapter.directory_url) is None:
+        if (url := transfer.directory_url) is None:
             return None
         elsewhere = replace(lease, address=Address(url, None, None, is_sidecar=False, peer_token=None))
         call = Call(elsewhere, b"", None, None, self._clock() + self._caller.relay.timeouts.connect, is_withheld=True)
@@ -153,33 +153,33 @@ class Pair:
         try:
             if call.exchange is None or call.outcome.result is not Result.SERVED:
                 raise BadReplyError(f"{url} does not answer")
-            adapter.take_directory(_object_of(call.exchange))
+            transfer.take_directory(_object_of(call.exchange))
         except BadReplyError as error:
             self._warn(f"Prefill rank {lease.rank_id} cannot be used: {error}; check its bootstrap_port.")
             return Result.UNREACHABLE
         return None
 
-    def _adapter(self, pairing: Pairing) -> Adapter:
+    def _new_transfer(self, pairing: Pairing) -> Transfer:
         assert self._context.api is not None
-        return ADAPTERS[pairing.protocol](self._context.api, raw_fields(self._context.body or b"") or {}, pairing)
+        return TRANSFERS[pairing.protocol](self._context.api, raw_fields(self._context.body or b"") or {}, pairing)
 
-    def _prefill_call(self, lease: RankLease, adapter: Adapter) -> Call:
-        return Call(lease, self._headers, join_members(adapter.prefill_body()), is_withheld=True)
+    def _prefill_call(self, lease: RankLease, transfer: Transfer) -> Call:
+        return Call(lease, self._headers, join_members(transfer.prefill_body()), is_withheld=True)
 
-    def _decode_call(self, lease: RankLease, adapter: Adapter) -> Call:
+    def _decode_call(self, lease: RankLease, transfer: Transfer) -> Call:
         context = self._context
         rewriter = context.rewriter()
         # Any rewriter makes each event of a stream dearer.
-        is_chunked_api = adapter.api in (Api.CHAT, Api.COMPLETIONS)
+        is_chunked_api = transfer.api in (Api.CHAT, Api.COMPLETIONS)
         is_unseen = context.removes_usage or (
-            is_chunked_api and context.wanted.streams and "stream_options" not in adapter.body
+            is_chunked_api and context.wanted.streams and "stream_options" not in transfer.body
         )
-        if not (adapter.reports_prefill or is_unseen) and self._cached_tokens is not None:
+        if not (transfer.reports_prefill or is_unseen) and self._cached_tokens is not None:
             correction = CachedTokens(
-                self._cached_tokens, only_last=adapter.api is Api.MESSAGES and not context.wanted.streams
+                self._cached_tokens, only_last=transfer.api is Api.MESSAGES and not context.wanted.streams
             )
             rewriter = correction if rewriter is None else Chain(correction, rewriter)
-        return Call(lease, self._headers + adapter.decode_headers, join_members(adapter.decode_body()), rewriter)
+        return Call(lease, self._headers + transfer.decode_headers, join_members(transfer.decode_body()), rewriter)
 
     def _report_prefill(self, call: Call) -> float:
         """Gives the time."""

@@ -11,7 +11,7 @@ from adp_router.request.bodies import raw_fields
 from adp_router.request.context import RequestContext
 from adp_router.request.forms import Form
 from adp_router.request.members import join_members
-from adp_router.transfer.registry import ADAPTERS
+from adp_router.transfer.registry import TRANSFERS
 
 TRANSFER_FIELDS = frozenset(
     {
@@ -32,7 +32,7 @@ def prepare_split(context: RequestContext, body: bytes, fields: dict[str, Any] |
     context.headers.passed = _TRANSFER_HEADERS.sub(b"", context.headers.passed)
     context.wanted.protocol = protocol
     if context.api is not None:
-        context.wanted.obstacle = ADAPTERS[protocol].obstacle(context.api, fields) if fields else "no JSON object"
+        context.wanted.obstacle = TRANSFERS[protocol].obstacle(context.api, fields) if fields else "no JSON object"
     return _stripped(body, len(_HOLDERS))
 
 

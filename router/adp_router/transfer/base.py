@@ -28,7 +28,7 @@ class Next(Enum):
     """The reply is the whole answer."""
 
 
-class Adapter(ABC):
+class Transfer(ABC):
     """For one pair of legs. A retry has a new one, so nothing that names a transfer is ever used twice."""
 
     decode_headers = b""

@@ -5,12 +5,12 @@ from typing import Any
 
 from adp_router.messages.placement import Pairing
 from adp_router.prompts.apis import Api
-from adp_router.transfer.base import Adapter, BadReplyError, Members, Next
+from adp_router.transfer.base import BadReplyError, Members, Next, Transfer
 
 _ROOMS = 2**63
 
 
-class Rooms(Adapter):
+class Rooms(Transfer):
     holds_blocks = False
 
     def __init__(self, api: Api, body: Members, pairing: Pairing) -> None:

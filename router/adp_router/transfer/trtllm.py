@@ -6,7 +6,7 @@ import secrets
 from typing import Any
 
 from adp_router.prompts.apis import Api
-from adp_router.transfer.base import Adapter, BadReplyError, Members, Next
+from adp_router.transfer.base import BadReplyError, Members, Next, Transfer
 
 PARAMS = "disaggregated_params"
 
@@ -15,7 +15,7 @@ _IDS = ("prompt_token_ids", "prompt_token_ids_b64")
 _LEAST_ID = 2**42  # the engine numbers its own requests below this
 
 
-class ContextFirst(Adapter):
+class ContextFirst(Transfer):
     @classmethod
     def obstacle(cls, api: Api, fields: dict[str, Any]) -> str | None:
         return "the Messages API" if api is Api.MESSAGES else super().obstacle(api, fields)

@@ -5,7 +5,7 @@ from typing import Any
 
 from adp_router.config.values import HostPort
 from adp_router.prompts.apis import Api
-from adp_router.transfer.base import Adapter, BadReplyError, Members, Next
+from adp_router.transfer.base import BadReplyError, Members, Next, Transfer
 
 PARAMS = "kv_transfer_params"
 
@@ -13,7 +13,7 @@ _TO_PREFILL = {"do_remote_decode": True, "do_remote_prefill": False}
 _TO_DECODE = {"do_remote_decode": False, "do_remote_prefill": True}
 
 
-class _Vllm(Adapter):
+class _Vllm(Transfer):
     def _one_token(self) -> Members:
         if self.api is Api.RESPONSES:
             return self._unstreamed() | {"max_output_tokens": 1}
