@@ -19,7 +19,6 @@ _OMITS_ZERO_SINCE = {
 }
 """The first release that is known to count cached tokens there, though it may leave out a count of 0."""
 
-
 _RELEASE = re.compile(r"v?(\d{1,4})\.(\d{1,4})(?:\.(\d{1,4}))?")
 
 

@@ -1,4 +1,4 @@
-"""The configuration, its pools and their endpoints. A test keeps the keys in docs/reference/configuration.md complete."""
+"""The configuration, its pools and their endpoints. docs/reference/configuration.md explains every key."""
 
 from collections.abc import Iterator
 from itertools import combinations
