@@ -1,4 +1,4 @@
-"""The configuration, its pools and their endpoints. docs/reference/configuration.md explains every key."""
+"""The configuration, its pools and their endpoints. docs/reference/configuration.md gives every key."""
 
 from collections.abc import Iterator
 from itertools import combinations
