@@ -1,4 +1,4 @@
-# From the root of the checkout: docker build -f configs/kubernetes/Dockerfile -t adp-router:0.1.0 .
+# From the root of the checkout: docker build -f configs/kubernetes/Dockerfile -t adp-router:0.2.0 .
 FROM python:3.11-slim AS build
 WORKDIR /source
 COPY pyproject.toml README.md LICENSE scripts/constraints.txt ./

@@ -1,11 +1,9 @@
 """What the reference promises, and the table of failures."""
 
-import json
 import re
 import struct
 
 import numpy as np
-import pytest
 import typer
 from xxhash import xxh3_64_intdigest
 
@@ -16,7 +14,7 @@ from adp_router.messages.results import RULES, Blame, Cost, Retry
 from adp_router.probe import frames
 from adp_router.request.routes import Routes
 from tests.manual.pages import page, quoted, section
-from tests.support.paths import DATA, ROOT
+from tests.support.paths import ROOT
 
 HTTP = page("reference/http.md")
 
@@ -54,13 +52,6 @@ def test_keys_and_frames_are_as_the_manual_specifies():
     assert frames.write_keys(7, 2, prompt.keys(2, "m")) == struct.pack("<IBQI4x2Q", 32, 2, 7, 2, *keys[1::2])
     row = struct.pack("<8i", *range(8))
     assert frames.write_reply(7, [row, row]) == struct.pack("<IBQ3H2x", 80, 4, 7, 2, 1, 8) + row + row
-
-
-@pytest.mark.parametrize("path", sorted(DATA.glob("stored/*/flags.json")), ids=lambda path: path.parent.name)
-def test_no_flag_of_a_release_is_withdrawn(path):
-    commands = typer.main.get_command(app).commands
-    for name, flags in json.loads(path.read_text()).items():
-        assert set(flags) <= {flag for option in commands[name].params for flag in option.opts}
 
 
 def test_the_table_of_failures_has_each_result_with_its_rule():

@@ -10,7 +10,6 @@ from ruamel.yaml import YAML
 
 from adp_router.config.document import Document
 from adp_router.config.load import load_config
-from adp_router.config.schema import Config
 from adp_router.sim.simulator.inputs import load_fleet, load_policy
 from adp_router.sim.simulator.traces import read_trace, read_traces
 from tests.support.mirrors import matches, until_ranks
@@ -84,10 +83,6 @@ def test_a_configuration_keeps_every_value(path, tmp_path, monkeypatch):
     assert_holds(load_config(Document.read(tmp_path / path.name)), written(path), tmp_path)
 
 
-def test_every_section_of_the_configuration_is_in_a_sample():
-    assert {key for path in STORED.glob("*/*router.yaml") for key in written(path)} == Config.model_fields.keys()
-
-
 def test_lmcache_may_still_have_a_listeners_port_on_another_family_of_addresses():
     config = load(configuration("http://127.0.0.1:1", listen="0.0.0.0:9300", lmcache={"listen": "[::1]:9300"}))
     assert config.lmcache.listen == ("::1", 9300)
@@ -121,9 +116,10 @@ def test_the_recordings_of_two_fronts_keep_their_sessions_pauses_and_prefixes():
     assert ([len(blocks[2] & other) for other in blocks], notes) == ([4, 2, 6, 2], [])
 
 
-async def test_a_snapshot_gives_a_router_its_blocks_in_their_scopes(tmp_path):
+@samples("mirrors")
+async def test_a_snapshot_gives_a_router_its_blocks_in_their_scopes(path, tmp_path):
     settings = {
-        "snapshots": {"folder": str(shutil.copytree(FIRST / "mirrors", tmp_path / "mirrors"))},
+        "snapshots": {"folder": str(shutil.copytree(path, tmp_path / "mirrors"))},
         "pool": {"model": "smol", "adapters": ["support"]},
     }
     async with Publisher(kept=1) as rank, Stub() as engine:

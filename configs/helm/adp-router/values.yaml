@@ -11,7 +11,7 @@ ipv6: false  # the routers listen on IPv6 too, which they must if that is the po
 
 image:
   repository: adp-router  # where you have pushed it
-  tag: 0.1.0
+  tag: 0.2.0
 imagePullSecrets: []  # such as [{name: registry}]
 
 # The names of Secrets that you create.

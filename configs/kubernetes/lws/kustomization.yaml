@@ -6,7 +6,7 @@ namespace: adp-router
 resources:
   - group.yaml
 images:
-  - {name: adp-router, newTag: 0.1.0}  # add newName: where you have pushed it
+  - {name: adp-router, newTag: 0.2.0}  # add newName: where you have pushed it
   - {name: vllm/vllm-openai, newTag: v0.32.0}
 configMapGenerator:
   - {name: group-sidecar, files: [router.yaml=sidecar.yaml]}

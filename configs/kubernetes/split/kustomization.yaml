@@ -11,7 +11,7 @@ resources:
   - decode.yaml
   - network.yaml
 images:
-  - {name: adp-router, newTag: 0.1.0}  # add newName: where you have pushed it
+  - {name: adp-router, newTag: 0.2.0}  # add newName: where you have pushed it
   - {name: vllm/vllm-openai, newTag: v0.32.0}
 configMapGenerator:
   - {name: front, files: [router.yaml=routers/front.yaml]}
