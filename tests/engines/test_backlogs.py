@@ -14,17 +14,13 @@ from tests.support.publishers import Publisher, removed, stored
 from tests.support.routers import ids
 
 
-@pytest.mark.parametrize("kind", [zmq.SUB, zmq.DEALER], ids=["live", "replay"])
-def test_a_socket_that_is_not_read_takes_in_only_a_few_batches(kind):
+def test_a_replay_socket_that_is_not_read_takes_in_only_a_few_batches():
     """In one process ZMQ has no kernel buffer between the two queues, so what is received was all that they held."""
-    with zmq.Context() as context, open_socket(context, kind, "") as ours:
-        with context.socket(zmq.XPUB if kind == zmq.SUB else zmq.DEALER) as engine:
+    with zmq.Context() as context, open_socket(context, zmq.DEALER, "") as ours:
+        with context.socket(zmq.DEALER) as engine:
             engine.sndhwm, engine.linger = 1, 0
             engine.bind("inproc://events")
             ours.connect("inproc://events")
-            if kind == zmq.SUB:
-                ours.subscribe(b"")
-                engine.recv()
             for _ in range(1000):
                 if engine.poll(0, zmq.POLLOUT):
                     engine.send(b"batch")

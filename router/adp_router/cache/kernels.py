@@ -38,8 +38,12 @@ GARBAGE = 0  # its `clock` is the last tag given out, and its `capacity` the las
 BY_KEY, BY_ALIAS = 0, 1
 KEY, ALIAS, COPIES, PARENT = range(4)
 """The columns of an exported block. PARENT is an alias, and the block's own if it has no parent."""
+KIND, AFTER, BLOCK_SIZE, READS_LAST, AHEAD = EVENT_COLUMNS = range(5)
+"""The columns of an event. AFTER is an alias for a CHILD, and a key for a ROOT. The last two are its look-ahead."""
+REMOVAL, CHILD, ROOT = range(3)
 
 Keys = NDArray[np.uint64]
+Rows = NDArray[np.uint64]
 Records = NDArray[np.void]
 Heads = NDArray[np.int32]
 
@@ -54,16 +58,21 @@ _ROWS = types.Array(types.uint64, 2, "A", readonly=True)
 _TABLE = (numba.from_dtype(ENTRY)[::1], types.int32[:, ::1], numba.from_dtype(LANE)[::1])
 
 
+@kernel()
+def _mix(state: np.uint64, tokens: NDArray[np.uint32], start: int, end: int) -> np.uint64:
+    for at in range(start, end):
+        state = (state + np.uint64(tokens[at]) + np.uint64(1)) * _MULTIPLIER
+        state ^= state >> _HALF
+    return state
+
+
 @kernel(TOKENS, types.uint64, types.int64)
 def chain(tokens: NDArray[np.uint32], parent: int, block_size: int) -> Keys:
     """The key of each whole block. The state runs token by token, so a key does not depend on the block size."""
     keys = np.empty(len(tokens) // block_size, np.uint64)
     state = np.uint64(parent)
     for block in range(len(keys)):
-        for at in range(block * block_size, (block + 1) * block_size):
-            state = (state + np.uint64(tokens[at]) + np.uint64(1)) * _MULTIPLIER
-            state ^= state >> _HALF
-        keys[block] = state
+        keys[block] = state = _mix(state, tokens, block * block_size, (block + 1) * block_size)
     return keys
 
 
@@ -302,6 +311,66 @@ def remove(entries: Records, heads: Heads, lanes: Records, lane: int, aliases: K
 def key_of(entries: Records, heads: Heads, lanes: Records, lane: int, alias: int) -> int | None:
     at = _find_alias(entries, heads, lanes[lane]["tag"], alias)
     return entries[at]["key"] if at else None
+
+
+@kernel()
+def _event_keys(events: Rows, number: int, parent: int, blocks: int, tokens: NDArray[np.uint32], extras: Rows) -> Keys:
+    """As `keys.block_keys`, but a block's extra goes in before its tokens."""
+    size, ahead = int(np.int64(events[number, BLOCK_SIZE])), int(np.int64(events[number, AHEAD]))
+    keys, state = np.zeros(blocks, np.uint64), np.uint64(parent)
+    for extra in range(np.searchsorted(extras[:, 0], np.uint64(number)), len(extras)):
+        if np.int64(extras[extra, 0]) != number or np.int64(extras[extra, 1]) >= blocks:
+            break
+        keys[extras[extra, 1]] = extras[extra, 2]
+    for block in range(blocks):
+        start = ahead + block * size if block or events[number, KIND] != ROOT else 0
+        keys[block] = state = _mix(state ^ keys[block], tokens, start, ahead + (block + 1) * size)
+    return keys
+
+
+@kernel(*_TABLE, types.int64, _ROWS, INTS, KEYS, TOKENS, _ROWS, types.int64, types.int64, types.boolean, types.boolean)
+def follow(
+    entries: Records,
+    heads: Heads,
+    lanes: Records,
+    lane: int,
+    events: Rows,
+    blocks: NDArray[np.int64],
+    aliases: Keys,
+    tokens: NDArray[np.uint32],
+    extras: Rows,
+    first: int,
+    ahead: int,
+    reads_last: bool,
+    recomputes: bool,
+) -> tuple[int, int, int]:
+    orphans = largest = alias_end = token_end = 0
+    for number in range(len(events)):
+        kind, after, size = events[number, KIND], events[number, AFTER], np.int64(events[number, BLOCK_SIZE])
+        alias_start, alias_end = alias_end, alias_end + blocks[number]
+        token_start, token_end = token_end, token_end + blocks[number] * size + np.int64(events[number, AHEAD])
+        if alias_end > len(aliases) or token_end > len(tokens) or (kind != REMOVAL and not blocks[number]):
+            raise ValueError("the events do not fit their blocks")
+        if number < first:
+            continue
+        own = aliases[alias_start:alias_end]
+        if kind == REMOVAL:
+            remove(entries, heads, lanes, lane, own)
+            continue
+        if np.int64(events[number, AHEAD]) != ahead or bool(events[number, READS_LAST]) != reads_last:
+            return number, orphans, largest
+        largest = max(largest, int(size))
+        parent = own[0] if kind == ROOT else after
+        at = _find_alias(entries, heads, lanes[lane]["tag"], parent)
+        if kind == CHILD and not at:
+            orphans += 1
+            continue
+        key = after if kind == ROOT else entries[at]["key"]
+        keys = _event_keys(events, number, key, len(own), tokens[token_start:token_end], extras)
+        # An engine would have reused a first block that it holds, so this is a report of a hit, not a new copy.
+        is_hit = kind == ROOT and at != 0 and not recomputes
+        grow(entries, heads, lanes, lane, parent, keys, own, 0 if is_hit else 1)
+    return len(events), orphans, largest
 
 
 @kernel(*_TABLE, types.int64, KEYS)

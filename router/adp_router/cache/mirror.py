@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from adp_router.cache.kernels import Keys
-from adp_router.cache.keys import NO_LOOKAHEAD, Lookahead, Prompt, Scope, Tokens, block_keys
+from adp_router.cache.changes import Changes
+from adp_router.cache.kernels import AFTER, AHEAD, CHILD, READS_LAST, ROOT, Keys
+from adp_router.cache.keys import NO_LOOKAHEAD, Lookahead, Prompt, Scope, Tokens
 from adp_router.cache.table import BlockTable
 
 
@@ -24,15 +25,23 @@ class Stored:
     salt: str | None = None
     extras: Mapping[int, int] = field(default_factory=dict)
     """For blocks that depend on more than their tokens, such as an image: a hash of the rest, by position."""
-    lookahead: Lookahead = NO_LOOKAHEAD
-    """`tokens` go on for so many after the last block."""
+
+    def as_changes(self) -> Changes:
+        kind = ROOT if self.parent is None else CHILD
+        return Changes(
+            np.array([[kind, self.parent or 0, self.block_size, 0, 0]], np.uint64),
+            np.array([len(self.aliases)]),
+            self.aliases,
+            self.tokens,
+            np.array([(0, *extra) for extra in sorted(self.extras.items())], np.uint64).reshape(-1, 3),
+            [(0, self.adapter, self.salt)] if kind == ROOT else [],
+            [] if self.adapter is None else [self.adapter],
+        )
 
 
 @dataclass(slots=True)
 class Removed:
     aliases: Keys
-    events: int = 1
-    """How many of the engine's events this stands for."""
 
 
 @dataclass(slots=True)
@@ -40,7 +49,7 @@ class Cleared:
     pass
 
 
-Event = Stored | Removed | Cleared
+Event = Changes | Stored | Removed | Cleared
 
 
 class MatchRule(NamedTuple):
@@ -100,15 +109,17 @@ class Mirror:
         self.partial |= self._evicted != before
         return self._evicted != before
 
-    def apply(self, event: Event) -> bool:
-        """False if the blocks follow one that the mirror does not know, and so belong to no known scope."""
+    def apply(self, event: Event) -> int:
+        """Gives the number of stores that follow a block which the mirror does not know, and so have no known scope."""
+        if isinstance(event, Changes):
+            return self._follow(event)
         if isinstance(event, Stored):
-            return self._store(event)
+            return self._follow(event.as_changes())
         if isinstance(event, Removed):
             self._table.remove(self.lane, event.aliases)
         else:
             self.forget(partial=False)
-        return True
+        return 0
 
     def forget(self, *, partial: bool) -> None:
         self._table.clear(self.lane)
@@ -118,33 +129,19 @@ class Mirror:
         self.partial = partial
         self.is_hybrid = False
 
-    def _store(self, event: Stored) -> bool:
-        if event.lookahead != self.lookahead:
+    def _follow(self, changes: Changes) -> int:
+        events, done, all_orphans = changes.events, 0, 0
+        for number, adapter, salt in changes.roots:
+            events[number, AFTER] = Scope(self.model, adapter, salt).root_key()
+        while True:
+            recomputes = self.is_hybrid or self._drops_last_block
+            done, orphans, size = self._table.follow(self.lane, changes, done, self.lookahead, recomputes=recomputes)
+            if size > (self.block_size or 0):  # some engines also announce parts of blocks
+                self.block_size = size
+            self.partial |= orphans > 0
+            all_orphans += orphans
+            if done == len(events):
+                return all_orphans
             if self.block_size is not None:  # such as those of a snapshot from before keys looked ahead
                 self.forget(partial=True)
-            self.lookahead = event.lookahead
-        self.block_size = max(event.block_size, self.block_size or 0)  # some engines also announce parts of blocks
-        announced_again = False
-        if event.parent is None:
-            parent: int | None = Scope(self.model, event.adapter, event.salt).root_key()
-            # An engine would have reused a first block that it holds, so this is a report of a hit, not a new copy.
-            recomputes = self.is_hybrid or self._drops_last_block
-            announced_again = not recomputes and self._table.key_of(self.lane, int(event.aliases[0])) is not None
-        else:
-            parent = self._table.key_of(self.lane, event.parent)
-        if parent is None:
-            self.partial = True
-            return False
-        self._table.grow(self.lane, event.parent, _keys(event, parent), event.aliases, count_copies=not announced_again)
-        return True
-
-
-def _keys(event: Stored, parent: int) -> Keys:
-    size, ahead, is_root = event.block_size, event.lookahead.tokens, event.parent is None
-    if not event.extras:
-        return block_keys(event.tokens, parent, size, ahead, is_root=is_root)
-    keys = np.empty(len(event.aliases), np.uint64)
-    for block in range(len(keys)):
-        tokens, seed = event.tokens[block * size : (block + 1) * size + ahead], parent ^ event.extras.get(block, 0)
-        keys[block] = parent = int(block_keys(tokens, seed, size, ahead, is_root=is_root and not block)[0])
-    return keys
+            self.lookahead = Lookahead(int(events[done, AHEAD]), bool(events[done, READS_LAST]))

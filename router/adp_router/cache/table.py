@@ -6,7 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from adp_router.cache import kernels
+from adp_router.cache.changes import Changes
 from adp_router.cache.kernels import Keys
+from adp_router.cache.keys import Lookahead
 
 BYTES_PER_BLOCK = kernels.ENTRY.itemsize + 2 * np.dtype(np.int32).itemsize
 NO_LANE = kernels.GARBAGE
@@ -71,6 +73,17 @@ class BlockTable:
         """`store` for a chain of blocks that follows the alias `parent`. What cannot fit is left off its end."""
         after = aliases[0] if parent is None else parent
         kernels.grow(self._entries, self._heads, self._lanes, lane, after, keys, aliases, int(count_copies))
+
+    def follow(
+        self, lane: int, changes: Changes, first: int, lookahead: Lookahead, *, recomputes: bool
+    ) -> tuple[int, int, int]:
+        """`grow` or `remove` for each event from `first` on, up to a store with another look-ahead.
+
+        Gives where it stopped, how many stores followed an unknown block, and the largest block size.
+        Unless the engine `recomputes` blocks that it holds, a prompt that is announced again gains no copies.
+        """
+        arrays = changes.events, changes.blocks, changes.aliases, changes.tokens, changes.extras
+        return kernels.follow(self._entries, self._heads, self._lanes, lane, *arrays, first, *lookahead, recomputes)
 
     def link(self, lane: int, aliases: Keys, parents: Keys) -> None:
         """Give blocks that have no parent one, where the lane holds both."""

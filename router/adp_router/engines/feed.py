@@ -6,7 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from adp_router.cache.mirror import Cleared, Event, Mirror, Removed, Stored
+from adp_router.cache.changes import Changes
+from adp_router.cache.mirror import Cleared, Event, Mirror, Stored
 from adp_router.engines.events import ReuseEvent
 
 
@@ -51,23 +52,28 @@ class Feed(ABC):
         sink = self.sink
         mirror = sink.mirror
         before = mirror.block_size, mirror.partial, mirror.epoch
-        counts: dict[str, int] = {}
+        readable = orphaned = unreadable = 0
         is_done = True
-        for event in events:
-            if isinstance(event, Event):
-                outcome = "applied" if mirror.apply(event) else "orphaned"
+        for given in events:
+            event = given.as_changes() if isinstance(given, Stored) else given
+            if event is None:
+                unreadable += 1
+            elif isinstance(event, Changes):
+                readable += len(event.events)
+                orphaned += mirror.apply(event)
+                for adapter in event.adapters:
+                    sink.on_adapter(adapter)
             else:
-                outcome = "unreadable" if event is None else "applied" if sink.on_reuse(event) else "orphaned"
-            counts[outcome] = counts.get(outcome, 0) + (event.events if isinstance(event, Removed) else 1)
-            if isinstance(event, Stored) and event.adapter is not None:
-                sink.on_adapter(event.adapter)
-            elif self.is_replaying and isinstance(event, Cleared):
-                sink.on_break(False)  # a flush may have emptied the other tiers too, and no event says so
+                readable += 1
+                orphaned += mirror.apply(event) if isinstance(event, Event) else not sink.on_reuse(event)
+                if self.is_replaying and isinstance(event, Cleared):
+                    sink.on_break(False)  # a flush may have emptied the other tiers too, and no event says so
             if time.monotonic() > until_s:
                 is_done = False
                 break
-        for outcome, count in counts.items():
-            sink.on_outcome(outcome, count)
+        for outcome, count in (("applied", readable - orphaned), ("orphaned", orphaned), ("unreadable", unreadable)):
+            if count:
+                sink.on_outcome(outcome, count)
         if mirror.epoch != before[2]:
             sink.on_forget()
         if (mirror.block_size, mirror.partial, mirror.epoch) != before:

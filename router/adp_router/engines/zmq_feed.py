@@ -10,19 +10,20 @@ or lack its end, and the feed asks again from where it stands.
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import ExitStack, aclosing, contextmanager
+from contextlib import aclosing, contextmanager
 from enum import Enum, auto
+from itertools import chain, islice
 from typing import NamedTuple
-from uuid import uuid4
 
 import zmq
 from xxhash import xxh3_64_intdigest
-from zmq.utils.monitor import parse_monitor_message
 
 from adp_router.engines.addresses import EventSource
 from adp_router.engines.events import Decoder
 from adp_router.engines.feed import Feed, Sink
 from adp_router.engines.zmq_inbox import Context, Socket, open_socket, receive, watching
+from adp_router.engines.zmq_subscriber import Subscriber
+from adp_router.engines.zmtp import UNNUMBERED, Batches, Link
 from adp_router.telemetry.shortage import is_shortage
 
 _END = 2**64 - 1
@@ -31,15 +32,8 @@ _REPLAY_PAUSE_S = 0.2  # once a replay has brought something new, asking again i
 _SURE_BATCHES = 500  # a socket queues 1,000 messages by default, so none of a shorter replay is dropped
 _MAX_REPLAYS = 256  # for one catching up
 _MAX_DIGESTS = 20_000
-_MAX_CONNECTION_EVENTS = 20_000  # they are tiny, and ZMQ's own thread would wait for room
 _JOIN_DELAY_S = 0.05  # for the subscription to reach the publisher, so that no batch falls between replay and stream
 _TURN_S = 0.001
-_CONNECTION_EVENTS = (
-    zmq.EVENT_HANDSHAKE_SUCCEEDED
-    | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
-    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
-    | zmq.EVENT_DISCONNECTED
-)
 
 
 class Position(NamedTuple):
@@ -64,29 +58,21 @@ class ZmqFeed(Feed):
         self.position: Position | None = None
         self.decoder = Decoder()
         self.is_amid_batch = False
-        """The mirror holds only part of the batch at `position`."""
+        """The mirror holds only part of the batches up to `position`."""
         self._may_take = asyncio.Event()
         self._may_take.set()
         self._turn_ends_s = 0.0
         self._context = context
         self._replayed: dict[int, int] = {}
         """Digests of replayed batches, which the stream may bring again."""
-        self._strangers = 0
-        """Connections that failed their handshake, such as a TCP health check's. Their end is not the engine's."""
-        monitor_address = f"inproc://{uuid4()}"
-        with ExitStack() as stack:
-            self._socket = stack.enter_context(open_socket(context, zmq.SUB, source.address))
-            self._monitor = stack.enter_context(open_socket(context, zmq.PAIR, monitor_address, _MAX_CONNECTION_EVENTS))
-            self._socket.monitor(monitor_address, _CONNECTION_EVENTS)
-            stack.callback(self._socket.disable_monitor)
-            self._monitor.connect(monitor_address)
-            self._socket.subscribe(b"")
-            (self._socket.bind if source.bind else self._socket.connect)(source.address)
-            self._sockets = stack.pop_all()
+        self._left_over: list[Batches] = []
+        try:
+            self._subscriber = Subscriber(source.address, context, bind=source.bind)
+        except OSError as error:
+            raise zmq.ZMQError(error.errno) from error
 
     def close(self) -> None:
-        if not self._socket.closed:
-            self._sockets.close()
+        self._subscriber.close()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -99,32 +85,22 @@ class ZmqFeed(Feed):
 
     async def run(self) -> None:
         """Must have ended before `close`."""
-        with watching(self._socket, self._monitor) as has_news:
-            while True:
-                if (frames := receive(self._socket)) is not None:
-                    await self._take_live(frames)
-                elif (frames := receive(self._monitor)) is not None:
-                    await self._take_socket_event(parse_monitor_message(frames)["event"])
-                else:
-                    has_news.clear()
-                    await has_news.wait()
-                    self._turn_ends_s = time.monotonic() + _TURN_S
-                await self._give_way()
+        while True:
+            news = self._left_over.pop(0) if self._left_over else self._subscriber.receive()
+            if news is None:
+                await self._subscriber.wait()
+                self._turn_ends_s = time.monotonic() + _TURN_S
+                continue
+            if isinstance(news, Batches):
+                await self._take_live(*news)
+            elif news is Link.UP or self.is_connected:
+                await self._follow_connection(is_up=news is Link.UP)
+            await self._give_way()
 
     async def _give_way(self) -> None:
         if time.monotonic() > self._turn_ends_s:
             await asyncio.sleep(0)
             self._turn_ends_s = time.monotonic() + _TURN_S
-
-    async def _take_socket_event(self, event: int) -> None:
-        if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-            await self._follow_connection(is_up=True)
-        elif event != zmq.EVENT_DISCONNECTED:
-            self._strangers += 1
-        elif self._strangers:
-            self._strangers -= 1
-        elif self.is_connected:
-            await self._follow_connection(is_up=False)
 
     async def _follow_connection(self, *, is_up: bool) -> None:
         try:
@@ -137,11 +113,27 @@ class ZmqFeed(Feed):
         finally:  # the event does not come again for a feed that is restarted
             self.is_connected = is_up
 
-    async def _take_live(self, frames: list[bytes]) -> None:
-        if len(frames) < 2 or len(frames[-2]) != 8 or frames[-2][0] & 0x80:
-            self.apply([None])
-            return
-        seq, payload = int.from_bytes(frames[-2], "big"), frames[-1]
+    async def _take_live(self, first_seq: int, payloads: list[bytes]) -> None:
+        """From where the batches simply follow on, they are taken together."""
+        for seq, payload in enumerate(payloads, first_seq):
+            if seq == self._next_seq and not self._replayed:
+                await self._take_together(seq, payloads[seq - first_seq :])
+                return
+            if seq == UNNUMBERED:
+                self.apply([None])
+            else:
+                await self._take_out_of_turn(seq, payload)
+            await self._give_way()
+
+    async def _take_together(self, seq: int, payloads: list[bytes]) -> None:
+        try:
+            await self._take(seq, payloads)
+        except Exception:  # the mirror will be emptied, and any batch may be to blame: the rest come again, each alone
+            self.position = Position(seq, xxh3_64_intdigest(payloads[0]))
+            self._left_over += [Batches(at, [payload]) for at, payload in enumerate(payloads[1:], seq + 1)]
+            raise
+
+    async def _take_out_of_turn(self, seq: int, payload: bytes) -> None:
         digest = xxh3_64_intdigest(payload)
         if self._replayed.pop(seq, None) == digest or self.position == (seq, digest):
             return
@@ -153,24 +145,26 @@ class ZmqFeed(Feed):
                 return
         if self._replayed:  # the stream has passed them all
             self._replayed.clear()
-        await self._take(seq, payload, digest)
+        await self._take(seq, [payload])
 
     @property
     def _next_seq(self) -> int:
         return 0 if self.position is None else self.position.seq + 1
 
-    async def _take(self, seq: int, payload: bytes, digest: int) -> None:
+    async def _take(self, seq: int, payloads: list[bytes]) -> None:
+        """The batches from `seq` on."""
         while not self._may_take.is_set():
             await self._may_take.wait()
         if seq != self._next_seq:
             self.lose()
         elif seq == 0:
             self._vouch()
-        self.position = Position(seq, digest)
+        self.position = Position(seq + len(payloads) - 1, xxh3_64_intdigest(payloads[-1]))
         self.is_amid_batch = True  # it stays so after a failure, when nothing is worth a snapshot
-        events = self.decoder.decode(payload)
-        while not self.apply(events, self._turn_ends_s):
+        events = rest = self.decoder.decode(*payloads)
+        while not self.apply(events, self._turn_ends_s) and (ahead := list(islice(rest, 1))):
             await self._give_way()
+            events = chain(ahead, rest)
         self.is_amid_batch = False
 
     def _start_again(self) -> None:
@@ -221,7 +215,7 @@ class ZmqFeed(Feed):
                 if taken and seq > self._next_seq:  # a hole that is still there the next time is a gap
                     break
                 if seq >= self._next_seq:
-                    await self._take(seq, payload, digest)
+                    await self._take(seq, [payload])
                     self._remember(seq, digest)
                     self.sink.on_outcome("replayed", 1)
                     taken += 1

@@ -1,4 +1,4 @@
-"""A ZMQ socket that is read directly. pyzmq's asyncio sockets make a future of every poll and every message.
+"""A replay socket, which is read directly. pyzmq's asyncio sockets make a future of every poll and every message.
 
 ZMQ bounds its queues in messages, whatever their size. So it is allowed only a few, and a backlog waits in the
 kernel's buffers, which are bounded in bytes, and then at the engine.
@@ -12,12 +12,11 @@ from typing import Any
 import zmq
 import zmq.asyncio
 
+from adp_router.engines.zmtp import MAX_BATCH_BYTES
 from adp_router.telemetry.shortage import raise_file_limit
 
 MAX_QUEUED_BATCHES = 8
 FILES_FIX = "raise the limit on open files with ulimit -n, to eight for each rank and more for requests"
-_KEEPALIVE = {zmq.TCP_KEEPALIVE: 1, zmq.TCP_KEEPALIVE_IDLE: 10, zmq.TCP_KEEPALIVE_INTVL: 5, zmq.TCP_KEEPALIVE_CNT: 4}
-_MAX_BATCH_BYTES = 64 * 2**20
 _NOBLOCK = int(zmq.NOBLOCK)
 
 Context = zmq.Context[Any]
@@ -25,20 +24,18 @@ Socket = zmq.Socket[bytes]
 
 
 def open_context() -> zmq.asyncio.Context:
-    """With room for every rank. A rank takes up to four sockets, and by default a context has 1,023."""
+    """With room for every rank. A rank takes a socket while it replays, and by default a context has 1,023."""
     raise_file_limit()
     context = zmq.asyncio.Context()
     context.set(zmq.MAX_SOCKETS, context.get(zmq.SOCKET_LIMIT))
     return context
 
 
-def open_socket(context: Context, kind: int, address: str, max_queued: int = MAX_QUEUED_BATCHES) -> Socket:
+def open_socket(context: Context, kind: int, address: str) -> Socket:
     socket: Socket = context.socket(kind, socket_class=zmq.Socket)
     socket.setsockopt(zmq.LINGER, 0)
-    socket.setsockopt(zmq.RCVHWM, max_queued)
-    socket.setsockopt(zmq.MAXMSGSIZE, _MAX_BATCH_BYTES)
-    for option, value in _KEEPALIVE.items():  # a subscriber never sends, so nothing else shows that a node has died
-        socket.setsockopt(option, value)
+    socket.setsockopt(zmq.RCVHWM, MAX_QUEUED_BATCHES)
+    socket.setsockopt(zmq.MAXMSGSIZE, MAX_BATCH_BYTES)
     socket.setsockopt(zmq.IPV6, int("[" in address))
     return socket
 

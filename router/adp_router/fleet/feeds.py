@@ -35,7 +35,7 @@ _log = logging.getLogger(__name__)
 _BLOCKS_A_TURN = 5_000  # saved or restored in one turn of the loop
 _RANKS_A_TURN = 32
 _LOOKS_TO_WARN = 5
-_SHARE_OF_FILES = 0.5  # the rest are for replays and requests
+_SHARE_OF_FILES = 0.25  # replays may take twice as many, and the rest are for requests
 
 
 class Feeds:
