@@ -4,58 +4,100 @@ import asyncio
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import AsyncExitStack
+from enum import Enum
 from itertools import product
 from statistics import median
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 import psutil
 
-from adp_router.cache.kernels import BY_KEY, Keys
+from adp_router.cache.kernels import BY_KEY
+from adp_router.cache.keys import Tokens
 from adp_router.cache.table import BYTES_PER_BLOCK, BlockTable
 
 from .calls import BenchError
 from .processes import Router
 from .report import Cell, Options, Table
 from .routers import sidecar
-from .stubs import Stubs, stored_event
+from .stubs import Stubs
 from .traffic import BLOCK_SIZE, Writer
 
-_EVENTS = {1: 20_000, 32: 10_000, 512: 1_000}
-"""For each number of blocks in an event, the events of a round: a decode step, a short prefill and a full chunk."""
+_TARGET = 100_000
+"""Blocks for each CPU second."""
 _VOCABULARY = 49_152
 _JOIN_S = 1.0
+_STEP_S = 0.002
 _INTAKE_TIMEOUT_S = 120.0
 _LANES = 8
+_MORE_OF_VLLM = {"lora_id": None, "lora_name": None, "group_idx": 0, "kv_cache_spec_kind": "full_attention"}
+
+
+class _Arrival(Enum):
+    STREAM = "stream"
+    """As fast as one Python thread sends. A sidecar that keeps up spends the rest of its time on waking."""
+    BACKLOG = "backlog"
+    """All are sent while the sidecar is stopped, which shows the most that it can take in."""
+    ALONE = "one by one"
+    """The sidecar has to wake for each, as for one rank's steps."""
+
+
+class _Case(NamedTuple):
+    form: str
+    """An engine's, or "bare": only the fields that the router needs."""
+    blocks: int
+    """In an event: 1 for a decode step, 32 for a short prefill and 512 for a full chunk."""
+    stores: int
+    """In a message, each of another request. An engine sends one message for each step."""
+    messages: int
+    """In a round."""
+    arrival: _Arrival
+
+
+_CASES = (
+    _Case("bare", 1, 1, 20_000, _Arrival.STREAM),
+    _Case("bare", 32, 1, 10_000, _Arrival.STREAM),
+    _Case("bare", 512, 1, 1_000, _Arrival.STREAM),
+    _Case("SGLang", 512, 1, 1_000, _Arrival.STREAM),
+    _Case("vLLM", 1, 1, 20_000, _Arrival.BACKLOG),
+    _Case("SGLang", 1, 1, 20_000, _Arrival.BACKLOG),
+    _Case("vLLM", 1, 16, 5_000, _Arrival.STREAM),  # of 256 requests that decode, one in 16 fills a block at each step
+    _Case("vLLM", 1, 16, 500, _Arrival.ALONE),
+    _Case("vLLM", 1, 1, 500, _Arrival.ALONE),
+)
 
 
 async def intake(_writer: Writer, options: Options) -> Table:
-    table = Table("A sidecar's intake of KV events")
-    for evicts, (blocks, events) in product((False, True), _EVENTS.items()):
+    table = Table(f"A sidecar's intake of KV events, against a target of {_TARGET:,} blocks a CPU second")
+    for evicts, case in product((False, True), _CASES):
         async with AsyncExitStack() as stack:
             stubs = await Stubs.start(stack, 1)
             router = await Router.start(stack, "sidecar", stubs, lambda *where: [sidecar(*where)])
             await asyncio.sleep(_JOIN_S)
-            count = options.scaled(events)
-            rates = [await _blocks_a_cpu_s(router, blocks, count, evicts=evicts) for _ in range(options.rounds)]
-        cache = "full" if evicts else "filling"
-        table.rows.append({"Engine's cache": cache, "Blocks in an event": blocks, "Blocks a CPU second": median(rates)})
+            scaled = case._replace(messages=options.scaled(case.messages))
+            rates = [await _blocks_a_cpu_s(router, scaled, evicts=evicts) for _ in range(options.rounds)]
+        table.rows.append(
+            {
+                "Engine's cache": "full" if evicts else "filling",
+                "Events": case.form,
+                "Blocks in an event": case.blocks,
+                "Stores in a message": case.stores,
+                "Messages": case.arrival.value,
+                "Blocks a CPU second": median(rates),
+            }
+        )
     return table
 
 
-async def _blocks_a_cpu_s(router: Router, blocks: int, events: int, *, evicts: bool) -> float:
-    random = np.random.default_rng()
-    aliases = random.integers(2**63, size=(events, blocks), dtype=np.uint64)
-    tokens = random.integers(_VOCABULARY, size=(events, blocks * BLOCK_SIZE), dtype=np.uint32)
-    batches = [stored_event(aliases[at], int(aliases[at - 1, -1]) if at else None, tokens[at]) for at in range(events)]
-    evicted = events - 1 if evicts else 0
-    for at in range(evicted):
-        batches[at + 1] = _with_removals(batches[at + 1], aliases[at])
-    wanted_blocks = await _blocks_taken(router) + blocks * (events - evicted)
-    wanted_events = await _applied(router) + events + blocks * evicted
+async def _blocks_a_cpu_s(router: Router, case: _Case, *, evicts: bool) -> float:
+    messages = _messages(case, evicts=evicts)
+    batches = [msgspec.msgpack.encode([0.0, events]) for events in messages]
+    stored_blocks = case.messages * case.stores * case.blocks
+    wanted_blocks = await _blocks_taken(router) + (case.stores * case.blocks if evicts else stored_blocks)
+    wanted_events = await _applied(router) + sum(map(len, messages))
     before_s, deadline_s = router.cpu_s(), time.monotonic() + _INTAKE_TIMEOUT_S
-    for batch in batches:
-        router.stubs.publishers[0].send(batch)
+    await _send(router, batches, case.arrival)
     while await _applied(router) < wanted_events:
         if time.monotonic() > deadline_s:
             raise BenchError("the mirror has not taken in every event")
@@ -63,14 +105,59 @@ async def _blocks_a_cpu_s(router: Router, blocks: int, events: int, *, evicts: b
     took_s = router.cpu_s() - before_s
     if await _blocks_taken(router) != wanted_blocks:
         raise BenchError("the mirror does not hold what the events say")
-    return blocks * events / took_s
+    return stored_blocks / took_s
 
 
-def _with_removals(batch: bytes, aliases: Keys) -> bytes:
-    """A full vLLM evicts a block for each that it stores, and sends an event for each."""
-    timestamp, events = msgspec.msgpack.decode(batch)
-    removals = [{"type": "BlockRemoved", "block_hashes": [alias], "medium": "GPU"} for alias in aliases[::-1].tolist()]
-    return msgspec.msgpack.encode([timestamp, events + removals])
+async def _send(router: Router, batches: list[bytes], arrival: _Arrival) -> None:
+    process = psutil.Process(router.pids[0])
+    if arrival is _Arrival.BACKLOG:
+        process.suspend()
+    try:
+        for batch in batches:
+            router.stubs.publishers[0].send(batch)
+            if arrival is _Arrival.ALONE:
+                await asyncio.sleep(_STEP_S)
+    finally:
+        process.resume()
+
+
+def _messages(case: _Case, *, evicts: bool) -> list[list[dict[str, Any]]]:
+    """Each request goes on from its blocks of the message before, which a full cache then gives up."""
+    random, shape = np.random.default_rng(), (case.messages, case.stores)
+    lowest = -(2**63) if case.form == "SGLang" else 0
+    hashes = random.integers(lowest, 2**63, size=(*shape, case.blocks)).tolist()
+    tokens = random.integers(_VOCABULARY, size=(*shape, case.blocks * BLOCK_SIZE), dtype=np.uint32)
+    messages: list[list[dict[str, Any]]] = [[] for _ in range(case.messages)]
+    for step, request in product(*map(range, shape)):
+        before = hashes[step - 1][request] if step else []
+        messages[step].append(_stored(case.form, hashes[step][request], before, tokens[step, request]))
+        if evicts and before:
+            messages[step] += _removed(case.form, before)
+    return messages
+
+
+def _stored(form: str, hashes: list[int], before: list[int], tokens: Tokens) -> dict[str, Any]:
+    event = {
+        "type": "BlockStored",
+        "block_hashes": hashes,
+        "parent_block_hash": before[-1] if before else None,
+        "token_ids": msgspec.Raw(msgspec.msgpack.encode(tokens.tolist())),
+        "block_size": BLOCK_SIZE,
+        "medium": "GPU",
+    }
+    if form == "vLLM":
+        return event | _MORE_OF_VLLM | {"extra_keys": [None] * len(hashes)}
+    return event | {"lora_id": None} if form == "SGLang" else event
+
+
+def _removed(form: str, hashes: list[int]) -> list[dict[str, Any]]:
+    """vLLM sends an event for each block that it evicts, and SGLang one for them all."""
+    event: dict[str, Any] = {"type": "BlockRemoved", "medium": "GPU"}
+    if form == "SGLang":
+        return [event | {"block_hashes": hashes}]
+    if form == "vLLM":
+        event["group_idx"] = 0
+    return [event | {"block_hashes": [block_hash]} for block_hash in reversed(hashes)]
 
 
 async def _applied(router: Router) -> int:
