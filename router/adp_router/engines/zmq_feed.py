@@ -115,23 +115,23 @@ class ZmqFeed(Feed):
 
     async def _take_live(self, first_seq: int, payloads: list[bytes]) -> None:
         """From where the batches simply follow on, they are taken together."""
-        for seq, payload in enumerate(payloads, first_seq):
-            if seq == self._next_seq and not self._replayed:
-                await self._take_together(seq, payloads[seq - first_seq :])
-                return
-            if seq == UNNUMBERED:
-                self.apply([None])
-            else:
-                await self._take_out_of_turn(seq, payload)
+        for at, payload in enumerate(payloads):
+            seq = first_seq + at
+            follows_on = seq == self._next_seq and not self._replayed
+            try:
+                if follows_on:
+                    await self._take(seq, payloads[at:])
+                    return
+                if seq == UNNUMBERED:
+                    self.apply([None])
+                else:
+                    await self._take_out_of_turn(seq, payload)
+            except Exception:  # the mirror will be emptied. Any batch may be to blame, so the rest come again, alone
+                if follows_on:
+                    self.position = Position(seq, xxh3_64_intdigest(payload))
+                self._left_over += [Batches(later, [one]) for later, one in enumerate(payloads[at + 1 :], seq + 1)]
+                raise
             await self._give_way()
-
-    async def _take_together(self, seq: int, payloads: list[bytes]) -> None:
-        try:
-            await self._take(seq, payloads)
-        except Exception:  # the mirror will be emptied, and any batch may be to blame: the rest come again, each alone
-            self.position = Position(seq, xxh3_64_intdigest(payloads[0]))
-            self._left_over += [Batches(at, [payload]) for at, payload in enumerate(payloads[1:], seq + 1)]
-            raise
 
     async def _take_out_of_turn(self, seq: int, payload: bytes) -> None:
         digest = xxh3_64_intdigest(payload)
