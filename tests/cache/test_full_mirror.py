@@ -15,6 +15,7 @@ from tests.support.mirrors import Mirrored, matches, outcomes, until_matches, un
 from tests.support.publishers import Publisher, batch, stored
 from tests.support.routers import ids, running
 from tests.support.stubs import Stub
+from tests.support.tables import grow
 from tests.support.waiting import until
 
 SYSTEM = list(range(1000, 1500))
@@ -65,10 +66,10 @@ def test_a_lower_tier_keeps_its_system_prompt_too():
     table = BlockTable(40 * BYTES_PER_BLOCK)
     gpu = table.open_lane()
     tiers = LowerTiers(table, gpu)
-    table.grow(gpu, None, u64([1, 2]), u64([1, 2]))
+    grow(table, gpu, None, u64([1, 2]), u64([1, 2]))
     tiers.apply(Offloaded(Tier.CPU, u64([1, 2])))
     for start in range(10, 200, 2):
-        table.grow(gpu, 2, own := u64([start, start + 1]), own)
+        grow(table, gpu, 2, own := u64([start, start + 1]), own)
         tiers.apply(Offloaded(Tier.CPU, own))
         table.remove(gpu, own)
     assert {1, 2, 198, 199} <= held(table, tiers.lanes[Tier.CPU]).keys()
@@ -86,7 +87,7 @@ def test_the_budget_never_takes_a_block_that_another_follows(capacity, steps, re
     for step, which, path in steps:
         lane, keys = lanes[which], u64(path_keys(path))
         if step == "grow":
-            table.grow(lane, None, keys, keys)
+            grow(table, lane, None, keys, keys)
         elif step == "touch":
             table.touch(learned, keys)
         elif step == "clear":

@@ -11,6 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from adp_router.cache.table import BYTES_PER_BLOCK, NO_LANE, BlockTable
 from tests.support.arrays import u64
+from tests.support.tables import key_of
 
 # Few values, so that they meet; neighbours near the top, which a detour through a float or an int64 would confuse.
 VALUES = [0, 1, 2, 3, 2**32, 2**53, 2**53 + 1, 2**63 - 1, 2**63, 2**64 - 2, 2**64 - 1]
@@ -194,7 +195,7 @@ class TableMachine(RuleBasedStateMachine):
             assert self.table.size(number) == len(lane.blocks)
             for value in VALUES:
                 block = lane.find("alias", value)
-                assert self.table.key_of(number, value) == (block.key if block else None)
+                assert key_of(self.table, number, value) == (block.key if block else None)
                 assert matched(self.table, number, [value]) == bool(lane.find("key", value))
         assert self.table.used_bytes == self.model.used() * BYTES_PER_BLOCK
         assert self.table.evicted_blocks == self.model.evicted

@@ -7,7 +7,7 @@ import math
 import pytest
 from aiohttp import web
 
-from adp_router.prompts.probes import SglangProbes
+from adp_router.prompts.quirks import SglangQuirks
 from adp_router.prompts.releases import NEWEST
 from adp_router.sim.emulator import Emulator
 from tests.support.agents_engine import MESSAGES, RESPONSES, agents_engine
@@ -192,7 +192,7 @@ async def test_the_engine_tokenizes_an_embeddings_text(engine):
 
 
 async def test_what_is_known_of_an_engines_rendering_serves_while_it_is_sought_again():
-    probes, answer = SglangProbes(NEWEST), asyncio.Future()
+    probes, answer = SglangQuirks(NEWEST), asyncio.Future()
     assert await probes.model(lambda: asyncio.sleep(0, "old")) == "old"
     for _ in range(6):
         probes = probes.renewed(NEWEST)

@@ -23,6 +23,7 @@ from tests.engines.raw_publisher import RawPublisher, message
 from tests.engines.test_events import as_release
 from tests.support.publishers import batch
 from tests.support.routers import ids
+from tests.support.tables import grow, key_of
 from tests.support.waiting import PATIENCE_S
 
 ARRAY_FIELDS = {
@@ -62,7 +63,7 @@ class Plain:
         self.adapters |= {adapter} - {None}
         aliases, is_root, ahead = [alias_of(one) for one in hashes], parent is None, lookahead.tokens
         parent = None if is_root else alias_of(parent)
-        key = Scope("smol", adapter, salt).root_key() if is_root else self.table.key_of(self.lane, parent)
+        key = Scope("smol", adapter, salt).root_key() if is_root else key_of(self.table, self.lane, parent)
         self.outcomes["orphaned" if key is None else "applied"] += 1
         if key is None:
             self.partial = True
@@ -72,9 +73,9 @@ class Plain:
             own = np.array(tokens[block * size : (block + 1) * size + ahead], np.uint32)
             seed = key ^ (extra_hash([item]) if item else 0)
             keys.append(key := int(block_keys(own, seed, size, ahead, is_root=is_root and not block)[0]))
-        is_hit = is_root and self.table.key_of(self.lane, aliases[0]) is not None
+        is_hit = is_root and key_of(self.table, self.lane, aliases[0]) is not None
         count_copies = not is_hit or (self.has_draft_model and not ahead)
-        self.table.grow(self.lane, parent, *np.array([keys, aliases], np.uint64), count_copies=count_copies)
+        grow(self.table, self.lane, parent, *np.array([keys, aliases], np.uint64), count_copies=count_copies)
 
 
 class Engine:

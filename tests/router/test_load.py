@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 from aiohttp import web
 
-from adp_router.prompts.assembly import Tokenizing
+from adp_router.prompts.assembly import Assembly
 from adp_router.proxy.upstream import Upstream
 from tests.support.routers import COMPLETIONS, ids, running
 from tests.support.stubs import SSE, Stub
@@ -42,14 +42,14 @@ async def hold(router, engine, bodies):
 @pytest.fixture
 def stalled_tokenizer(monkeypatch):
     """Long prompts wait in their threads until the event is set."""
-    released, finish = threading.Event(), Tokenizing.finish
+    released, finish = threading.Event(), Assembly.finish
 
     def stall(self):
         if threading.current_thread() is not threading.main_thread():
             released.wait()
         return finish(self)
 
-    monkeypatch.setattr(Tokenizing, "finish", stall)
+    monkeypatch.setattr(Assembly, "finish", stall)
     yield released
     released.set()
 

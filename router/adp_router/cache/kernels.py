@@ -307,12 +307,6 @@ def remove(entries: Records, heads: Heads, lanes: Records, lane: int, aliases: K
                 _discard(entries, heads, lanes, lane, at)
 
 
-@kernel(*_TABLE, types.int64, types.uint64)
-def key_of(entries: Records, heads: Heads, lanes: Records, lane: int, alias: int) -> int | None:
-    at = _find_alias(entries, heads, lanes[lane]["tag"], alias)
-    return entries[at]["key"] if at else None
-
-
 @kernel()
 def _event_keys(events: Rows, number: int, parent: int, blocks: int, tokens: NDArray[np.uint32], extras: Rows) -> Keys:
     """As `keys.block_keys`, but a block's extra goes in before its tokens."""

@@ -18,7 +18,7 @@ _UNLIMITED = 2**62
 class BlockTable:
     """Sets of block keys, called lanes. When the budget is spent, the largest lane loses its oldest block.
 
-    A lane that `grow` or `link` has made a tree loses its oldest leaf instead.
+    A lane that `follow` or `link` has made a tree loses its oldest leaf instead.
 
     The arrays are sized once, so nothing is ever rehashed; the system commits their pages as they are first used.
     """
@@ -69,17 +69,13 @@ class BlockTable:
         """Add blocks, each under the name by which it will be removed. A known alias gains a copy."""
         kernels.store(self._entries, self._heads, self._lanes, lane, keys, aliases)
 
-    def grow(self, lane: int, parent: int | None, keys: Keys, aliases: Keys, *, count_copies: bool = True) -> None:
-        """`store` for a chain of blocks that follows the alias `parent`. What cannot fit is left off its end."""
-        after = aliases[0] if parent is None else parent
-        kernels.grow(self._entries, self._heads, self._lanes, lane, after, keys, aliases, int(count_copies))
-
     def follow(
         self, lane: int, changes: Changes, first: int, lookahead: Lookahead, *, recomputes: bool
     ) -> tuple[int, int, int]:
-        """`grow` or `remove` for each event from `first` on, up to a store with another look-ahead.
+        """Store or remove the blocks of each event from `first` on, up to a store with another look-ahead.
 
         Gives where it stopped, how many stores followed an unknown block, and the largest block size.
+        What cannot fit is left off the end of its chain.
         Unless the engine `recomputes` blocks that it holds, a prompt that is announced again gains no copies.
         """
         arrays = changes.events, changes.blocks, changes.aliases, changes.tokens, changes.extras
@@ -92,9 +88,6 @@ class BlockTable:
     def remove(self, lane: int, aliases: Keys) -> None:
         """Take one copy from each block. Unknown aliases are skipped."""
         kernels.remove(self._entries, self._heads, self._lanes, lane, aliases)
-
-    def key_of(self, lane: int, alias: int) -> int | None:
-        return kernels.key_of(self._entries, self._heads, self._lanes, lane, alias)
 
     def keys_of(self, lanes: NDArray[np.int64], aliases: Keys) -> tuple[Keys, Keys, NDArray[np.bool_]]:
         """Each alias's key and parent in the first of the lanes that holds it, and whether any does."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from adp_router.cache.mirror import Mirror
-from adp_router.engines.client import CallError
+from adp_router.engines.client import CallError, pinned_to
 from adp_router.fleet.fleet import Fleet
 from adp_router.fleet.ranks import Endpoint, Rank
 from adp_router.health.monitor import Monitor
@@ -65,8 +65,6 @@ def _serves_whole(fleet: Fleet, rank: Rank) -> bool:
 
 
 async def _step(monitor: Monitor, rank: Rank) -> None:
-    pin = (
-        {"x-data-parallel-rank": str(rank.engine_number)} if rank.engine_number or len(rank.endpoint.ranks) > 1 else {}
-    )
+    pin = pinned_to(rank.engine_number, len(rank.endpoint.ranks))
     with suppress(CallError):
         await monitor.engine.client.post_json("/v1/completions", {"prompt": [1], "max_tokens": 1}, pin)

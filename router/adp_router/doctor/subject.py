@@ -14,7 +14,7 @@ from adp_router.config.schema import EndpointConfig, PoolConfig
 from adp_router.doctor.peering import Peering
 from adp_router.doctor.replies import Served, served_of
 from adp_router.engines.base import Engine, Facts
-from adp_router.engines.client import JSON, CallError
+from adp_router.engines.client import JSON, CallError, pinned_to
 from adp_router.prompts.apis import Api
 
 ASSUMED_BLOCK_SIZE = 64
@@ -109,7 +109,7 @@ class Subject:
     async def _pin(self, body: dict[str, Any], rank: int, leg: Leg) -> dict[str, str]:
         is_sidecar = self.config.engine == "adp-router"
         number = rank if is_sidecar else (self.config.first_rank or 0) + rank  # a sidecar counts positions from 0
-        headers = {"x-data-parallel-rank": str(number)} if number or self.ranks > 1 else {}
+        headers = pinned_to(number, self.ranks)
         if is_sidecar:
             prompt = self.prompt_of(body) if isinstance(body.get("prompt"), list) else None
             headers |= await self.peering.headers(self.model, number, prompt, leg if self.is_split else None)

@@ -43,6 +43,11 @@ def as_peer(token: str | None) -> dict[str, str]:
     return {} if token is None else {PEER_TOKEN_HEADER: token}
 
 
+def pinned_to(number: int, ranks: int) -> dict[str, str]:
+    """`number` is the engine's own. A server with no rank but its first may refuse a pin."""
+    return {"x-data-parallel-rank": str(number)} if number or ranks > 1 else {}
+
+
 def open_session(idle_s: float) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=idle_s),

@@ -15,7 +15,7 @@ from adp_router.prompts.apis import Api
 from adp_router.prompts.bodies import Json, UnknownIdsError, UnreadableError
 from adp_router.prompts.conversions import sglang_messages, sglang_responses, vllm_messages, vllm_responses
 from adp_router.prompts.conversions.traits import Traits
-from adp_router.prompts.probes import SglangProbes, VllmProbes
+from adp_router.prompts.quirks import SglangQuirks, VllmQuirks
 from adp_router.prompts.releases import NEWEST, VLLM_0_35, release_to_follow
 
 _MODEL_KEYS = ("model_type", "reasoning_parser", "tool_call_parser")
@@ -69,7 +69,7 @@ class Tokenizing:
     async def _try_tokenize(self, model: Json, body: Json) -> Sequence[int] | None:
         with _unless_refused():
             return await self._tokenize(model | body)
-        # The refusal must be about the probe, and not about the client's model.
+        # The refusal must be about the made-up chat, and not about the client's model.
         await self._tokenize(model | {"prompt": "Hi"})
         return None
 
@@ -84,11 +84,11 @@ class VllmTokenizing(Tokenizing):
     def __init__(self, client: Client) -> None:
         super().__init__(client)
         self._unrendered = {Api.EMBEDDINGS}
-        self._probes = VllmProbes(NEWEST)
+        self._quirks = VllmQuirks(NEWEST)
 
     def follow(self, version: str | None) -> None:
         self._unrendered = {Api.EMBEDDINGS}
-        self._probes = self._probes.renewed(release_to_follow(version))
+        self._quirks = self._quirks.renewed(release_to_follow(version))
 
     async def ids(self, api: Api, body: dict[str, Any]) -> Sequence[int]:
         """By the render route where it is switched on, since that runs the very code of the real one."""
@@ -108,47 +108,47 @@ class VllmTokenizing(Tokenizing):
         return tokens
 
     async def _question(self, api: Api, body: Json) -> Json:
-        probes, model = self._probes, _model_of(body)
+        quirks, model = self._quirks, _model_of(body)
         ask, count = partial(self._try_tokenize, model), partial(self._try_count, model)
-        if (probes.release < VLLM_0_35 or api is Api.RESPONSES) and await probes.speaks_harmony(ask):
+        if (quirks.release < VLLM_0_35 or api is Api.RESPONSES) and await quirks.speaks_harmony(ask):
             raise UnknownIdsError("/tokenize does not render this in Harmony; start vLLM with --enable-scale-out")
         chat = body
         if api is Api.MESSAGES:
-            chat = await asyncio.to_thread(vllm_messages.as_chat, body, await probes.traits(ask, count))
+            chat = await asyncio.to_thread(vllm_messages.as_chat, body, await quirks.traits(ask, count))
         elif api is Api.RESPONSES:
-            chat = await asyncio.to_thread(vllm_responses.as_chat, body, Traits(probes.release))
+            chat = await asyncio.to_thread(vllm_responses.as_chat, body, Traits(quirks.release))
             chat["add_special_tokens"] = True
-            if any(message.get("tool_calls") for message in chat["messages"]) and await probes.prints_calls_whole(ask):
+            if any(message.get("tool_calls") for message in chat["messages"]) and await quirks.prints_calls_whole(ask):
                 raise UnknownIdsError("/tokenize would reorder the keys of a call; start vLLM with --enable-scale-out")
         has_format = chat.get("response_format") or (body.get("output_config") or {}).get("format")
-        if (has_format or chat.get("tool_choice") not in (None, "auto")) and await probes.prints_constraints(ask):
+        if (has_format or chat.get("tool_choice") not in (None, "auto")) and await quirks.prints_constraints(ask):
             raise UnknownIdsError("/tokenize would drop a constraint; start vLLM with --enable-scale-out")
-        return model | questions.for_vllm(chat, probes.release)
+        return model | questions.for_vllm(chat, quirks.release)
 
 
 class SglangTokenizing(Tokenizing):
     def __init__(self, client: Client) -> None:
         super().__init__(client)
-        self._probes = SglangProbes(NEWEST)
+        self._quirks = SglangQuirks(NEWEST)
 
     def follow(self, version: str | None) -> None:
-        self._probes = self._probes.renewed(release_to_follow(version))
+        self._quirks = self._quirks.renewed(release_to_follow(version))
 
     async def ids(self, api: Api, body: dict[str, Any]) -> Sequence[int]:
         if api is Api.EMBEDDINGS:
             return await self._tokenize_input(body)
         with _converting():
             chat = await self._as_chat(api, body) if api in (Api.MESSAGES, Api.RESPONSES) else body
-            question = questions.for_sglang(chat, self._probes.release)
+            question = questions.for_sglang(chat, self._quirks.release)
         return await self._tokenize(question)
 
     async def _as_chat(self, api: Api, body: Json) -> Json:
-        probes, model = self._probes, _model_of(body)
-        info = await probes.model(self._model_info)
+        quirks, model = self._quirks, _model_of(body)
+        info = await quirks.model(self._model_info)
         is_own = any(info.get(parser) in _OWN_PARSERS for parser in ("reasoning_parser", "tool_call_parser"))
         if is_own or (api is Api.RESPONSES and info.get("model_type") in _OWN_RESPONSES):
             raise UnknownIdsError("SGLang makes no ordinary chat of this API for this model")
-        traits = await probes.traits(partial(self._try_tokenize, model), partial(self._try_count, model), info)
+        traits = await quirks.traits(partial(self._try_tokenize, model), partial(self._try_count, model), info)
         convert = sglang_messages.as_chat if api is Api.MESSAGES else sglang_responses.as_chat
         return model | await asyncio.to_thread(convert, body, traits)
 

@@ -10,7 +10,7 @@ from adp_router.prompts.encoder import Encoder
 from adp_router.prompts.surrogates import without_surrogates
 
 
-class Tokenizing:
+class Assembly:
     """A draft whose text has been looked up in the cache. `finish` tokenizes the `new_chars` that were not there."""
 
     __slots__ = ("_draft", "_encoder", "_encoding", "_scope", "new_chars")

@@ -13,7 +13,7 @@ from adp_router.cache.keys import Prompt, Scope
 from adp_router.config.releases import Release
 from adp_router.config.schema import PoolConfig
 from adp_router.prompts.apis import Api
-from adp_router.prompts.assembly import Tokenizing, from_bytes, from_ids
+from adp_router.prompts.assembly import Assembly, from_bytes, from_ids
 from adp_router.prompts.bodies import Json, UnknownIdsError
 from adp_router.prompts.bounds import MAX_TEXT_BYTES, within_bounds
 from adp_router.prompts.dialects import DIALECTS, Dialect
@@ -122,7 +122,7 @@ class PromptReader:
                 waited_s = clock() - began_s
             if isinstance(step, Reading):
                 return step
-            if isinstance(step, Tokenizing):
+            if isinstance(step, Assembly):
                 return Reading(await self._threads.run(step.finish, body_bytes), None)
             return await self._ask_engine(api, body, step, self._threads.timeout_s - waited_s)
         except TimeoutError:
@@ -136,7 +136,7 @@ class PromptReader:
 
     def _advance(
         self, api: Api, body: Json, body_bytes: int, scope: Scope, max_new_chars: int | None
-    ) -> Reading | Tokenizing | _Question:
+    ) -> Reading | Assembly | _Question:
         """Read as far as is possible without the engine, and without tokenizing more than `max_new_chars`."""
         templates = None if self.bypassed and api in self.bypassed else self._templates
         drafted = draft(api, body, Rendering(self._dialect, templates, self._release()))
@@ -147,10 +147,10 @@ class PromptReader:
         if max_new_chars is None:  # only a body that came to a thread is large enough
             drafted = within_bounds(drafted)
         if self._encoder is not None and drafted.is_rendered:
-            tokenizing = Tokenizing(drafted, scope, self._encoder)
-            if max_new_chars is not None and tokenizing.new_chars > max_new_chars:
-                return tokenizing
-            return Reading(tokenizing.finish(), None)
+            assembly = Assembly(drafted, scope, self._encoder)
+            if max_new_chars is not None and assembly.new_chars > max_new_chars:
+                return assembly
+            return Reading(assembly.finish(), None)
         by_bytes = from_bytes(drafted, scope)
         if self._remote is None and self._encoder is not None and self._templates is None:
             return Reading(by_bytes, "no_template")

@@ -43,6 +43,8 @@ def _try_files(document: Document, config: Config) -> None:
 def _notes(config: Config) -> Iterator[str]:
     """What is allowed, but may not do what the operator expects."""
     yield from (f"{problem}; {fix}." for problem, fix in risks_of(config.forward_routes))
+    if "tls" in config.admin.model_fields_set and config.admin.tls is None:
+        yield "admin.tls is empty, so the admin listener serves plain HTTP; give it a cert and a key, or remove it."
     for at, pool in enumerate(config.pools):
         engines = {endpoint.engine for endpoint in pool.endpoints}
         if pool.tokenizer is None:

@@ -33,7 +33,7 @@ _HARMONY_TOKENS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "
 _USUAL_PARSERS = ("deepseek", "qwen3", "glm45", "kimi_k", "gpt-oss", "minimax", "step3", "mimo", "interns1")
 
 
-class _Probes:
+class _Quirks:
     def __init__(self, release: Release) -> None:
         self.release = release
         self._searches: dict[str, asyncio.Future[Any]] = {}
@@ -63,7 +63,7 @@ class _Probes:
         return answer
 
 
-class VllmProbes(_Probes):
+class VllmQuirks(_Quirks):
     async def traits(self, ask: Ask, count: Count) -> Traits:
         async def find() -> Traits:
             async def ask_chat(chat: Json) -> Sequence[int] | None:
@@ -104,7 +104,7 @@ class VllmProbes(_Probes):
         return await self._once("constraints", find)
 
 
-class SglangProbes(_Probes):
+class SglangQuirks(_Quirks):
     async def model(self, get: Callable[[], Awaitable[Json]]) -> Json:
         return await self._once("model", get)
 
