@@ -1,18 +1,47 @@
+import gc
 import logging
 import os
+import sys
+from copy import deepcopy
+from functools import cache
+from importlib.metadata import entry_points
 
 import pytest
 import uvloop
 from hypothesis import settings
 
+from adp_policies import registry, spec
 from adp_router.sim.tokenizer import write_tokenizer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Modules and collected tests live to the end, so the garbage collector need never walk them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.collect()
+        gc.freeze()
+        gc.set_threshold(20_000)
+        gc.enable()
+
+
 def pytest_asyncio_loop_factories(config, item):
     return {"uvloop": uvloop.new_event_loop}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _installed_files_are_read_once():
+    """Listing the installed terms and parsing a preset are two thirds of the work of starting a router."""
+    installed, preset = cache(lambda path, group: entry_points(group=group)), cache(spec._read_preset)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(registry, "entry_points", lambda group, **name: installed(tuple(sys.path), group).select(**name))
+        patch.setattr(spec, "_read_preset", lambda name: deepcopy(preset(name)))
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -169,7 +169,7 @@ def test_a_removal_elsewhere_leaves_the_block(elsewhere):
 @pytest.mark.parametrize("elsewhere", [{"medium": "CPU"}, {"ownership": ["a-store"]}, {"group_idx": 1}])
 def test_a_long_run_of_removals_takes_only_its_own_blocks(elsewhere):
     prompt = ids(16 * 600 + 1)
-    first, second, *rest = [removed(prompt, block_hashes=[one], group_idx=0) for one in hashes(prompt)]
+    first, second, *rest = [removed([], block_hashes=[one], group_idx=0) for one in hashes(prompt)]
     mirror = mirrored(stored(prompt, group_idx=0), first | elsewhere, *rest[::-1], second | elsewhere)
     assert (mirror.match(prompt), mirror.table.size(mirror.mirror.lane), mirror.unreadable) == (32, 2, 0)
 

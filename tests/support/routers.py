@@ -113,7 +113,8 @@ class Client:
 
     async def metric(self, name, **labels):
         """The sum of the series that have these labels."""
-        families = text_string_to_metric_families((await self.admin("/metrics")).body.decode())
+        lines = (await self.admin("/metrics")).body.decode().split("\n")
+        families = text_string_to_metric_families("\n".join(line for line in lines if line.startswith(name)))
         samples = [sample for family in families for sample in family.samples if sample.name == name]
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
