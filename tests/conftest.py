@@ -12,6 +12,7 @@ from hypothesis import settings
 
 from adp_policies import registry, spec
 from adp_router.sim.tokenizer import write_tokenizer
+from tests.support.first_release import first_release
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -50,6 +51,20 @@ def emulated_tokenizer(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tokenizer")
     write_tokenizer(folder)
     return os.fspath(folder)
+
+
+@pytest.fixture(scope="session")
+def released(tmp_path_factory, worker_id):
+    """The environment of release 0.1.0. All workers share one copy, and so the kernels that it compiles."""
+    own, base = tmp_path_factory.mktemp("unpacked"), tmp_path_factory.getbasetemp()
+    shared = (base if worker_id == "master" else base.parent) / "release"
+    environment = first_release(own)
+    try:
+        own.rename(shared)
+    except OSError:
+        if not shared.exists():
+            raise
+    return environment | {"PYTHONPATH": environment["PYTHONPATH"].replace(str(own), str(shared))}
 
 
 @pytest.fixture

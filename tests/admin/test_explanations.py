@@ -104,6 +104,7 @@ async def test_a_decision_keeps_the_ranks_that_it_saw_when_others_come_at_that_m
     }
 
 
+@pytest.mark.slow
 async def test_what_workers_serve_is_explained_and_measured(tmp_path):
     async with Stub() as stub, serving(tmp_path, configuration(stub.url, workers=2)) as router:
         assert (await decision_of(router, await router.complete(ids(65)))).json["outcome"]["status"] == 200

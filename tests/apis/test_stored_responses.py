@@ -42,6 +42,7 @@ async def test_routers_that_never_saw_a_response_reach_it(servers, way, settings
         assert await router.is_healthy()
 
 
+@pytest.mark.slow
 async def test_any_worker_reaches_it(servers, tmp_path):
     async with serving(tmp_path, configuration(pools=pools_of(*servers), workers=2, tenants=TENANTS)) as router:
         for model in ("one", "two") * 3:

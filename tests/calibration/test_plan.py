@@ -56,6 +56,7 @@ async def test_it_finds_what_a_prompt_costs_even_if_it_is_cached():
     assert (found.costs.prompt, found.costs.prompt_token) == pytest.approx((6e-3, 5e-6), rel=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 async def test_stalls_of_the_machine_do_not_move_the_main_costs(seed):
     spec = fleet(lockstep=True, expert_share=0.5, step_tokens=2048)
@@ -65,6 +66,7 @@ async def test_stalls_of_the_machine_do_not_move_the_main_costs(seed):
     assert found.expert_share == pytest.approx(0.5, abs=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(5))
 async def test_a_drift_in_the_machines_speed_does_not_move_the_experts_share(seed):
     spec = fleet(lockstep=True, expert_share=0.7, step_tokens=2048, max_running=16)
@@ -82,6 +84,7 @@ async def test_an_unsure_share_is_warned_of(budget, drift, advice):
     assert len(target.calls) <= budget
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2, 32])
 @pytest.mark.parametrize("spare", [0, 1, 100])
 async def test_it_ends_within_any_budget_that_it_accepts(ranks, spare):

@@ -8,7 +8,6 @@ import pytest
 from aiohttp import web
 
 from adp_router.sim.emulator import Emulator
-from tests.support.first_release import first_release
 from tests.support.mirrors import matches, until_matches, until_ranks
 from tests.support.processes import serving
 from tests.support.routers import configuration, ids, running, through
@@ -109,8 +108,9 @@ async def test_a_peer_token_passes_on_only_the_known_calls(token, status):
     assert status == 200 or "cache.token" in reply.json["results"][0]["error"]
 
 
-async def test_a_sidecar_of_the_first_release_is_named_as_too_old(tmp_path):
-    async with Stub() as one, serving(tmp_path, configuration(one.url), env=first_release(tmp_path)) as sidecar:
+@pytest.mark.slow
+async def test_a_sidecar_of_the_first_release_is_named_as_too_old(released, tmp_path):
+    async with Stub() as one, serving(tmp_path, configuration(one.url), env=released) as sidecar:
         async with running(through(sidecar)) as front:
             reply = await front.broadcast("pause")
             assert (reply.status, (await front.complete("x")).status) == (502, 200)
@@ -226,6 +226,7 @@ async def test_a_flood_of_unknown_models_costs_the_engine_few_calls(monkeypatch)
         assert len(calls) == 1
 
 
+@pytest.mark.slow
 async def test_workers_know_an_adapter_that_was_loaded_on_the_engine_itself(tmp_path):
     async with Emulator(speed=math.inf) as emulator:
         data = configuration(emulator.url, pool=POOL, workers=2, health={"interval": "1h"})

@@ -19,6 +19,7 @@ async def command(router, *arguments, **environment):
     return await asyncio.to_thread(CliRunner().invoke, app, [*arguments, "--admin", router.admin_url], env=environment)
 
 
+@pytest.mark.slow
 async def test_a_router_with_no_file_is_filled_and_keeps_its_endpoints(tmp_path):
     flags = "--empty", "--state", str(tmp_path / "state"), "--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0"
     async with Emulator(ranks=2, speed=math.inf) as emulator:

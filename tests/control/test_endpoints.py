@@ -67,6 +67,7 @@ async def test_setting_an_endpoint_again_keeps_what_is_known_of_it(engines):
         assert engines[0].seen[-1].headers["authorization"] == "Bearer new-key"
 
 
+@pytest.mark.slow
 async def test_many_replicas_can_announce_themselves_at_once(engines, tmp_path):
     async with running(pool=IN_TURN, state={"folder": str(tmp_path)}, wait=False) as router:
         replies = await asyncio.gather(*(router.put(f"e{at}", engines[at % 3].url) for at in range(24)))
@@ -253,6 +254,7 @@ async def test_with_no_tokens_a_web_page_still_cannot(engines, method, route, he
         assert (await router.admin(route, {}, headers, method)).status == 403
 
 
+@pytest.mark.slow
 async def test_workers_follow_an_added_endpoint_and_its_engine(engines, tmp_path):
     async with serving(tmp_path, configuration(pool=IN_TURN, workers=2), wait=False) as router:
         await router.put("a", engines[0].url, engine="sglang")

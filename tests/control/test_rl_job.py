@@ -88,6 +88,7 @@ async def old_matches(router):
     return [max(await matches(router, prompt, model=BASE)) for prompt in OLD_PROMPTS]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("calls", "workers"), [(("pause", "flush", "resume"), 1), (("/pause", "/reset_prefix_cache", "/resume"), 2)]
 )

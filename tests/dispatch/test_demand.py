@@ -21,6 +21,7 @@ from tests.support.waiting import Clock, until
 SECONDS = 120
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "rates"), [("Chat", (4, 16, 32)), ("Chat, 8 batch slots", (2, 5.5, 10))])
 def test_it_rises_with_the_load_and_passes_the_target_before_latency_collapses(name, rates):
     light, past, overloaded = (measure(SETUPS[name], per_s, seconds=SECONDS) for per_s in rates)
@@ -28,6 +29,7 @@ def test_it_rises_with_the_load_and_passes_the_target_before_latency_collapses(n
     assert past.ttft_p99_s < overloaded.ttft_p99_s / 4
 
 
+@pytest.mark.slow
 def test_it_hardly_depends_on_the_replicas_so_one_step_finds_their_number():
     few, many = (measure(SETUPS["Chat"], 16, replicas, SECONDS) for replicas in (1, 4))
     assert few.ranks["both"] == pytest.approx(many.ranks["both"], rel=0.2)

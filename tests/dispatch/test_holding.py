@@ -21,6 +21,7 @@ def simulation(policy="default", **fleet):
     return Simulation(spec, PolicySpec.model_validate(policy), ARRIVALS, 0, users=48)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fleet", "least", "most"),
     [
@@ -39,6 +40,7 @@ def test_the_share_that_does_not_overlap_is_learned(fleet, least, most):
     assert least <= np.mean(shares) <= most
 
 
+@pytest.mark.slow
 def test_little_is_held_where_prefills_do_not_overlap():
     apart, together = (simulation(**fleet).run().figures(Slo()) for fleet in (IN_TURN, {}))
     assert apart["held_mean_s"] < together["held_mean_s"] / 3
@@ -52,6 +54,7 @@ def later_turns(**objectives):
     return outcome.ttft_s[is_later], outcome.token_s[is_later], held_s[is_later]
 
 
+@pytest.mark.slow
 def test_holds_stay_within_the_objective_for_the_first_token():
     (free_s, _, _), (ttft_s, _, held_s) = later_turns(), later_turns(ttft="1s")
     assert np.mean(free_s > 1) > 0.25

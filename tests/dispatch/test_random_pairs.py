@@ -11,6 +11,7 @@ from adp_router.dispatch.pairs import decode_leg
 from adp_router.fleet.health import Outage
 from adp_router.messages.results import Usage
 from tests.support.dispatching import Bench
+from tests.support.slow import slow_but
 
 ROLES = ("prefill", "decode", "prefill", "decode", "both")
 POLICIES = (
@@ -94,7 +95,7 @@ class Walk:
         pytest.fail("the queue never comes to rest")
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", slow_but(range(8), range(40)))
 def test_every_request_ends_and_leaves_nothing(seed):
     walk = Walk(seed)
     for step in walk.rng.choices((walk.arrive, walk.advance, walk.leave, walk.change_fleet), (45, 40, 3, 12), k=200):

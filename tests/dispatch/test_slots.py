@@ -29,6 +29,7 @@ def overloaded(streams, policy="default", **fleet):
     return Simulation(FleetSpec.model_validate(QUICK_PREFILL | fleet), load_policy(policy), arrivals, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("streams", [True, False], ids=["streams", "whole replies"])
 @pytest.mark.parametrize(
     "limit",

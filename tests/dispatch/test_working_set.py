@@ -33,6 +33,7 @@ def simulated(workload, users, policy, *, cache_blocks=600, names_sessions=False
     return simulation.run().figures(Slo())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("names_sessions", [True, False], ids=["by header", "by prefix"])
 def test_agents_that_outgrow_the_caches_get_more_done(names_sessions):
     ours, thrashing = (
@@ -44,6 +45,7 @@ def test_agents_that_outgrow_the_caches_get_more_done(names_sessions):
     assert ours["session_wait_max_s"] <= 300
 
 
+@pytest.mark.slow
 def test_evictions_that_no_probe_shows_are_seen_in_the_engines_counts(monkeypatch):
     def with_no_reports(spec, policy, table):
         pool = {"model": run._MODEL, "policy": policy, "endpoints": [{"url": "http://h:1", "ranks": spec.ranks}]}
@@ -64,6 +66,7 @@ def test_evictions_that_no_probe_shows_are_seen_in_the_engines_counts(monkeypatc
     assert ours.output_tokens_per_s > 1.3 * default.output_tokens_per_s
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("workload", "users", "cache_blocks"), [("agents", 64, 4000), ("chat", 150, 600), ("rag", 16, 100)]
 )

@@ -74,6 +74,7 @@ async def test_doctor_takes_the_roles_as_flags():
     assert (result.exit_code, result.stdout.count(": proven")) == (0, 2)
 
 
+@pytest.mark.slow
 async def test_serve_takes_the_roles_as_flags(tmp_path):
     async with sides("sglang") as (prefill, decode):
         del decode.routes["/server_info"]["disaggregation_mode"]

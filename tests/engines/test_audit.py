@@ -143,6 +143,7 @@ async def test_blocks_that_turn_up_on_another_rank_show_an_ignored_pin(engine, c
     assert caplog.text.count("ignores the rank pin") == (not is_obeyed)
 
 
+@pytest.mark.slow
 async def test_endpoints_that_obey_the_pin_do_not_hide_one_that_ignores_it(engine, caplog):
     clock = Clock()
     async with (

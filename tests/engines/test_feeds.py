@@ -124,6 +124,7 @@ async def test_unreadable_messages_are_counted_and_skipped():
         assert (await matches(router, HOT), await outcomes(router, "unreadable")) == ([48], 5)
 
 
+@pytest.mark.slow
 async def test_the_loop_turns_amid_a_batch_and_every_event_is_counted(monkeypatch):
     monkeypatch.setattr(zmq_feed, "_TURN_S", -1)
     long = ids(16 * 300 + 1)
@@ -241,6 +242,7 @@ async def test_a_snapshot_that_cannot_be_vouched_for_is_not_used(tmp_path, caplo
     assert ("is not used" in caplog.text) == (change in edits)
 
 
+@pytest.mark.slow
 async def test_events_that_come_while_a_snapshot_is_taken_wait_for_it(tmp_path, monkeypatch):
     monkeypatch.setattr(feeds, "_BLOCKS_A_TURN", 1)
     long = ids(16 * 5000 + 1)

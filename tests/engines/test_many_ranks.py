@@ -40,6 +40,7 @@ def announcing(ranks):
     }
 
 
+@pytest.mark.slow
 async def test_a_router_replays_and_follows_them_all(tmp_path):
     async with replica(MAX_RANKS) as ranks, Stub(routes={"/kv_event_sources": announcing(ranks)}) as engine:
         for rank in ranks:
@@ -66,6 +67,7 @@ async def test_doctor_subscribes_to_them_all():
         assert await await_matches(subscription, prompt, MAX_RANKS - 1, PATIENCE_S) == [48] * MAX_RANKS
 
 
+@pytest.mark.slow
 async def test_ranks_beyond_the_limit_on_open_files_are_learned_until_it_is_raised(tmp_path):
     async with replica(64) as ranks, Stub() as engine, serving(tmp_path, configuration(engine.url)) as router:
         process = psutil.Process(router.process.pid)

@@ -242,6 +242,7 @@ async def test_a_shadow_shows_in_decisions_explain_metrics_and_the_command():
         assert (await router.admin(f"/v1/decisions/{reply.headers['x-request-id']}")).json["shadow"] is None
 
 
+@pytest.mark.slow
 async def test_several_workers_run_one_experiment(tmp_path):
     async with Stub() as a, Stub() as b:
         data = configuration(a.url, b.url, pool={**HALF, "shadow": "lmetric"}, workers=2)

@@ -84,6 +84,7 @@ def test_it_is_too_early_until_there_is_enough_time_and_enough_conversations():
     assert set(few.run(900, slower, lambda: few.rng.randrange(12)).verdicts().values()) == {"too_early"}
 
 
+@pytest.mark.slow
 def test_long_conversations_that_differ_from_each_other_are_not_taken_for_a_difference():
     def differs(seed):
         traffic = Traffic(seed=seed)
@@ -108,6 +109,7 @@ def test_queues_that_come_and_go_in_each_arm_are_not_taken_for_a_difference():
     assert sum(map(differs, range(20))) <= 1
 
 
+@pytest.mark.slow
 def test_an_arm_that_chance_has_dealt_more_users_is_not_taken_for_slower():
     def differs(seed):
         traffic = Traffic(seed=seed)

@@ -111,6 +111,7 @@ async def test_a_drain_lets_streams_end_and_at_its_deadline_cuts_only_those_that
                 await slow.read()
 
 
+@pytest.mark.slow
 async def test_workers_share_the_port_and_a_dead_one_leaves_no_lease(engine, other, tmp_path):
     address = f"127.0.0.1:{free_ports(1)[0]}"
     data = configuration(engine.url, other.url, workers=2, extproc={"listen": address})

@@ -23,6 +23,7 @@ def said(verdicts):
     return [verdict.describe() for verdict in verdicts]
 
 
+@pytest.mark.slow
 @settings(max_examples=200, deadline=None)
 @given(st.sampled_from(SPECS), st.none() | st.integers(1, 4), situations())
 def test_deciding_leaves_no_trace_and_with_a_commit_equals_placing(spec, max_active, steps):

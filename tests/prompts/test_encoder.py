@@ -12,6 +12,7 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, piece_normali
 from adp_router.prompts.encoder import Encoder, choose_marker
 from adp_router.prompts.token_cache import TokenCache
 from tests.prompts.readers import SMOL, Spy, encode, model
+from tests.support.slow import slow_but
 
 
 def special(content, **flags):
@@ -73,7 +74,7 @@ def kind(name):
     return tokenizer, marker, Encoder(tokenizer, TokenCache(2**16), marker)
 
 
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", slow_but(["smol", "normalizers"], KINDS))
 @settings(deadline=None, max_examples=200)
 @given(turns=st.lists(TEXTS, min_size=1, max_size=5))
 def test_each_turn_has_the_ids_of_a_full_encode(name, turns):

@@ -15,6 +15,7 @@ from tests.reuse.common import path_keys
 from tests.support.paths import ROOT
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "workload"), [("hybrid", "edits"), ("tiers", "llm-d"), ("layers", "llm-d"), ("chunks", "rag")]
 )

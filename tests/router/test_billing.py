@@ -223,6 +223,7 @@ async def test_a_left_pair_has_the_cached_tokens_of_its_prefill_leg():
     assert (line["billed"], line["estimated"]) == ({"prompt": PROMPT_TOKENS, "cached": 32, "output": 3}, ["output"])
 
 
+@pytest.mark.slow
 async def test_a_gateways_tenants_share_a_series_beyond_the_bound_until_others_go_idle(monkeypatch):
     monkeypatch.setattr(billing, "MAX_UNLISTED", 2)
     async with Stub(WHOLE) as engine, running(engine.url, tenants=GATEWAY) as router:
@@ -242,6 +243,7 @@ async def test_a_gateways_tenants_share_a_series_beyond_the_bound_until_others_g
         assert await outputs_after("c") == [30, 0, 2, 2, 4]
 
 
+@pytest.mark.slow
 async def test_workers_bill_into_the_same_series(tmp_path):
     pieces = with_tokens(CHAT, 7)
     async with Stub(streaming(*pieces)) as engine:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from itertools import product
 
 import pytest
 
@@ -25,7 +26,14 @@ from tests.support.topologies import (
 )
 from tests.support.waiting import Clock, until
 
-pytestmark = [pytest.mark.parametrize("model", [BASE, ADAPTER]), pytest.mark.parametrize("topology", TOPOLOGIES)]
+BY_DEFAULT = [("direct", BASE), ("sidecar by stream", ADAPTER)]
+pytestmark = pytest.mark.parametrize(
+    ("topology", "model"),
+    [
+        pytest.param(*case, marks=() if case in BY_DEFAULT else pytest.mark.slow)
+        for case in product(TOPOLOGIES, [BASE, ADAPTER])
+    ],
+)
 
 FAST_FAULTS = [fault for fault in FAILING_REPLIES if not fault.startswith("silent")]
 UNCHECKED = {"interval": "1h"}

@@ -7,7 +7,6 @@ from contextlib import asynccontextmanager
 import pytest
 
 from adp_router.sim.emulator import Emulator
-from tests.support.first_release import first_release
 from tests.support.processes import serving
 from tests.support.routers import configuration, ids, running, through
 from tests.support.stubs import Stub, never
@@ -19,9 +18,7 @@ IN_TURN = {"model": BASE, "policy": "round-robin"}
 TENANTS = {"secret": "a-long-secret", "keys": [{"name": "acme", "api_key": "acme-key"}]}
 
 
-@pytest.fixture(scope="module")
-def released(tmp_path_factory):
-    return first_release(tmp_path_factory.mktemp("release"))
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(params=["front", "sidecar"])

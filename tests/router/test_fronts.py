@@ -5,6 +5,8 @@ import math
 from collections import Counter
 from contextlib import AsyncExitStack
 
+import pytest
+
 from adp_router.sim.emulator import Emulator
 from tests.support.processes import serving
 from tests.support.routers import configuration, ids, running, through
@@ -45,6 +47,7 @@ async def test_with_metrics_alone_each_front_fills_a_gap_once_and_no_more():
     assert max(loads) - min(loads) <= (4 - 1) * BUSY + 4
 
 
+@pytest.mark.slow
 async def test_a_second_front_process_finds_what_the_first_one_warmed(tmp_path):
     prompts = [ids(513, start) for start in range(10)]
     async with Emulator(ranks=4, speed=math.inf, events_port=0, replay_port=0) as engine:

@@ -142,6 +142,7 @@ async def test_clients_that_leave_leave_nothing_behind(stage, emulated_tokenizer
             assert (await router.post(b"{", headers={"x-api-key": "k"})).status == 400, "the tenant has room again"
 
 
+@pytest.mark.slow
 async def test_there_is_no_cap_on_connections_to_an_engine():
     async with Stub() as engine, running(engine.url) as router:
         engine.gate.clear()

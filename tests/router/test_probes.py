@@ -254,6 +254,7 @@ async def test_a_large_pool_probes_a_shortlist_on_which_every_front_finds_a_chat
     assert len(probes) <= 7 * 48
 
 
+@pytest.mark.slow
 async def test_a_prefix_that_all_share_is_not_confined_to_its_shortlist():
     async with Stub(routes=holding(0)) as engine:
         endpoints = [{"url": engine.url, "cache": {"source": "probe", "token": f"t{at}"}} for at in range(16)]

@@ -76,6 +76,7 @@ async def test_the_drains_deadline_answers_a_request_whose_reply_has_not_begun()
     assert router.lines[0]["ended_by"] == "router"
 
 
+@pytest.mark.slow
 async def test_flags_stand_in_for_a_file(tmp_path):
     flags = ["--listen=127.0.0.1:0", "--admin-listen=127.0.0.1:0", "--ranks=2", "--policy=round-robin"]
     async with Stub() as engine, serving(tmp_path, None, "--endpoint", engine.url + "/v1/", *flags) as router:
@@ -83,6 +84,7 @@ async def test_flags_stand_in_for_a_file(tmp_path):
     assert any("has no tokenizer" in message for message in router.messages)
 
 
+@pytest.mark.slow
 def test_a_port_in_use_is_said_plainly():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         address = f"127.0.0.1:{taken.getsockname()[1]}"

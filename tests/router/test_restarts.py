@@ -141,6 +141,7 @@ async def test_a_later_file_is_still_reloaded(fail_once, caplog, tmp_path, step)
     assert_logged_once(caplog)
 
 
+@pytest.mark.slow
 async def test_a_workers_place_is_filled_again(fail_once, monkeypatch, caplog):
     monkeypatch.setattr(supervisor, "_RETRY_S", 0)
     watches = fail_once(supervisor.WorkerSupervisor, "_watch")

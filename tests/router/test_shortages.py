@@ -63,6 +63,7 @@ async def test_the_tenant_over_its_share_of_the_buffers_gives_way(flood):
         assert not kept, "an evicted body must not wait for the collector"
 
 
+@pytest.mark.slow
 async def test_at_the_limit_on_open_files_clients_get_503_and_the_log_names_the_limit(tmp_path):
     async with Stub() as a, Stub() as b, serving(tmp_path, configuration(a.url, b.url)) as router:
         psutil.Process(router.process.pid).rlimit(psutil.RLIMIT_NOFILE, (200, 200))

@@ -74,6 +74,7 @@ async def test_a_chat_that_holds_one_stays_with_its_cache(emulated_tokenizer, ha
     assert later.matched > 0.8 * router.lines[0]["prompt_tokens"]
 
 
+@pytest.mark.slow
 async def test_an_engine_that_tokenizes_is_asked_about_it_through_a_worker(tmp_path):
     asked = []
 

@@ -206,6 +206,7 @@ async def by_grpc(collector):
         await server.stop(None)
 
 
+@pytest.mark.slow
 async def test_workers_send_by_grpc_what_is_left_as_they_stop(tmp_path):
     async with by_grpc(collector := Collector()) as url, Stub() as engine:
         variables = {"EXPORTER_OTLP_ENDPOINT": url, "EXPORTER_OTLP_PROTOCOL": "grpc", "SERVICE_NAME": "front"}
@@ -219,6 +220,7 @@ async def test_workers_send_by_grpc_what_is_left_as_they_stop(tmp_path):
     assert (names(collector.spans).count(ROOT), collector.services) == (16, {"front"})
 
 
+@pytest.mark.slow
 async def test_a_collector_that_hangs_holds_up_neither_requests_nor_the_exit(tmp_path):
     async with Stub(never) as hanging, Stub() as engine:
         variables = {"EXPORTER_OTLP_ENDPOINT": hanging.url, "EXPORTER_OTLP_TIMEOUT": "600"}
@@ -233,6 +235,7 @@ async def test_a_collector_that_hangs_holds_up_neither_requests_nor_the_exit(tmp
     assert 1 <= sum("dropping" in message for message in router.messages) < 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variables", [{}, {"OTEL_TRACES_EXPORTER": "none"}, {"OTEL_SDK_DISABLED": "true"}], ids=str)
 async def test_while_it_is_off_the_sdk_is_not_imported(tmp_path, variables):
     async with Stub() as engine:

@@ -5,6 +5,7 @@ import json
 import math
 
 import psutil
+import pytest
 
 from adp_router.sim.emulator import Emulator
 from tests.support.processes import serving
@@ -32,6 +33,7 @@ async def through(worker, router, send):
             other.resume()
 
 
+@pytest.mark.slow
 async def test_workers_share_load_and_limits_and_a_dead_one_is_replaced(tmp_path):
     async with Stub() as engine, serving(tmp_path, settings({"url": engine.url, "ranks": 4})) as router:
         scheduler = psutil.Process(router.process.pid)
@@ -96,6 +98,7 @@ async def test_a_reload_reaches_every_worker_and_none_outlives_the_scheduler(tmp
             await until(lambda: all(not worker.is_running() or worker.status() == "zombie" for worker in workers))
 
 
+@pytest.mark.slow
 async def test_workers_take_their_requests_back_from_a_frozen_engine(tmp_path):
     async with Stub(never) as frozen, Stub() as good:
         data = settings(frozen.url, good.url, pool={"policy": "round-robin"}, health={"timeout": "2s", "down_after": 1})

@@ -119,6 +119,7 @@ def test_a_trace_waits_for_replies_only_when_asked(sessions, option):
     assert ("With --closed-loop" in result.stderr) == is_open
 
 
+@pytest.mark.slow
 def test_users_get_enough_requests_for_a_steady_state_unless_told_otherwise():
     options = "--workload=chat", "--users=64", "--policy=round-robin"
     whole, short = simulate(*options, "--json"), simulate(*options, "--requests=400")

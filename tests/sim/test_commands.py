@@ -47,6 +47,7 @@ def invoke(function, *arguments):
     return CliRunner().invoke(app, arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("stop", "source"), [(signal.SIGTERM, "probe"), (signal.SIGINT, "events")])
 async def test_emulate_prints_a_configuration_for_itself_and_stops_cleanly(tmp_path, stop, source):
     options = ["--listen=127.0.0.1:0", "--ranks=2", "--adapter=a", "--tokenizer-dir=words", "--speed=inf"]
@@ -63,6 +64,7 @@ async def test_emulate_prints_a_configuration_for_itself_and_stops_cleanly(tmp_p
     assert [(endpoint.url, endpoint.ranks, endpoint.source) for endpoint in pool.endpoints] == [(url, 2, source)]
 
 
+@pytest.mark.slow
 async def test_emulate_starts_both_sides_of_a_split_fleet(tmp_path):
     (tmp_path / "fleet.yaml").write_text("{ranks: 3, prefill: {ranks: 2}, transfer: {conditional: false}}")
     options = ["--listen=127.0.0.1:0", "--fleet=fleet.yaml", "--speed=inf", "--events-port=0"]
@@ -114,6 +116,7 @@ def test_an_unknown_fleet_is_refused():
     assert (result.exit_code, "--fleet" in result.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_a_taken_port_gets_one_line(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         address = f"127.0.0.1:{taken.getsockname()[1]}"
@@ -123,6 +126,7 @@ def test_a_taken_port_gets_one_line(tmp_path):
     assert complaints.startswith(f"cannot listen on {address}")
 
 
+@pytest.mark.slow
 def test_a_small_demo_hits_more_than_round_robin_and_predicts_its_hits(tmp_path):
     with command("demo", "--chats=4", "--keep", folder=tmp_path) as run:
         printed = "".join(takewhile(lambda line: "Configuration:" not in line, run.stdout))
@@ -139,6 +143,7 @@ def test_a_small_demo_hits_more_than_round_robin_and_predicts_its_hits(tmp_path)
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 async def test_an_interrupted_demo_leaves_nothing_behind(tmp_path):
     with command("demo", folder=tmp_path) as run:
         parent = psutil.Process(run.pid)
@@ -151,6 +156,7 @@ async def test_an_interrupted_demo_leaves_nothing_behind(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 async def test_a_router_that_does_not_start_is_quoted(tmp_path):
     with pytest.raises(DemoError, match=r"(?s)did not start.*adp-router serve said:.*policy"):
         async with deployment("no-such-policy", tmp_path):

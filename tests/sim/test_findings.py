@@ -27,6 +27,7 @@ def result(name, figure, rng, slowness, requests=400):
     return Result(name, outcome, outcome.figures(Slo()), {}, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("figure", "ratio"), [(LATENCY, 2 / 3), (THROUGHPUT, 3 / 2)])
 def test_the_interval_covers_the_true_ratio_and_rarely_tells_equals_apart(figure, ratio):
     rng = np.random.default_rng(0)
@@ -97,6 +98,7 @@ def measure(tmp_path):
     return measure
 
 
+@pytest.mark.slow
 def test_capacity_holds_in_a_longer_run_and_a_short_run_is_warned_of(measure, monkeypatch):
     monkeypatch.setattr(inputs, "_REQUESTS", 100)  # so that the search has to lengthen its runs
     steady, short = measure("--capacity"), measure("--capacity", "--requests=100")
@@ -107,6 +109,7 @@ def test_capacity_holds_in_a_longer_run_and_a_short_run_is_warned_of(measure, mo
     assert below["slo_attainment"] > 0.9 > above["slo_attainment"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("load", ["--rate=2", "--users=40"])
 def test_the_ranks_needed_meet_the_slo_and_one_fewer_does_not(measure, load):
     options = load, "--requests=400", "--slo-ttft=2s"
@@ -121,6 +124,7 @@ def test_in_lockstep_fewer_ranks_may_meet_the_slo_that_more_miss(measure, tmp_pa
     assert (figures["slo_attainment"], figures["ranks_needed"]) == (0, 1)
 
 
+@pytest.mark.slow
 def test_with_users_capacity_is_the_most_users_within_the_slo(measure):
     options = "--requests=400", "--slo-ttft=1s"
     figures = measure("--capacity", "--users=4", *options)

@@ -6,6 +6,7 @@ from pydantic import ValidationError
 
 from adp_router.sim.model import FLEETS, Evicted, FleetSpec, Job, Load, Replica, Stored
 from tests.sim.plain_replica import Request, run_plainly
+from tests.support.slow import slow_but
 
 
 def replica_of(**spec):
@@ -61,7 +62,7 @@ def random_case(seed):
     return FleetSpec.model_validate(spec), requests
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", slow_but(range(20), range(100)))
 def test_skipping_and_stepping_agree_with_a_plain_model(seed):
     spec, requests = random_case(seed)
     run_plainly(spec, requests)

@@ -1,5 +1,7 @@
 """A small layout of `scripts.figures.splits`."""
 
+import pytest
+
 from adp_router.sim.simulator.capacity import ATTAINMENT
 from scripts.figures import splits
 from scripts.figures.runs import Case
@@ -23,6 +25,7 @@ def test_a_peers_threshold_changes_its_run():
     assert bench.run(PEERS._replace(skip="dynamo"), 1.0) != bench.run(PEERS._replace(skip="llm-d"), 1.0)
 
 
+@pytest.mark.slow
 def test_the_best_rules_meet_the_objective_at_their_rate_and_no_others_go_higher():
     bench, candidates = Bench(LAYOUT, None), [PEERS, Rules("llm-d", "least-load")]
     rate, rules = bench.best(candidates)

@@ -5,7 +5,6 @@ import asyncio
 import psutil
 import pytest
 
-from tests.support.first_release import first_release
 from tests.support.processes import serving
 from tests.support.routers import configuration, running, through
 from tests.support.split_engines import CACHED
@@ -26,11 +25,6 @@ from tests.support.waiting import until
 
 MODEL = {"model": "emulated"}
 FORGED = {"kv_transfer_params": {"do_remote_prefill": True, "remote_request_id": "forged"}, "bootstrap_room": "forged"}
-
-
-@pytest.fixture(scope="module")
-def released(tmp_path_factory):
-    return first_release(tmp_path_factory.mktemp("release"))
 
 
 async def assert_pairs(router, sides):
@@ -75,6 +69,7 @@ async def test_a_sidecar_charges_each_leg_only_while_it_runs(protocol):
         assert ranks_of(await reply) == ("p0/0", "p0/1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", ["nixl", "sglang"])
 async def test_todays_front_pairs_ranks_behind_sidecars_of_the_first_release(protocol, released, tmp_path):
     async with servers(protocol, ranks=2) as sides:
@@ -89,6 +84,7 @@ async def test_todays_front_pairs_ranks_behind_sidecars_of_the_first_release(pro
                 await until(front.is_idle)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", ["nixl", "sglang"])
 async def test_todays_sidecar_pairs_its_own_ranks_under_a_front_of_the_first_release(protocol, released, tmp_path):
     async with servers(protocol, ranks=2) as sides, running(*sides.endpoints(), pool=sides.pool()) as sidecar:
@@ -100,6 +96,7 @@ async def test_todays_sidecar_pairs_its_own_ranks_under_a_front_of_the_first_rel
             await until(sidecar.is_idle)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", ["nixl", "sglang"])
 async def test_workers_run_pairs_and_a_dead_one_leaves_no_lease(protocol, tmp_path):
     async with servers(protocol) as sides:

@@ -6,6 +6,7 @@ import json
 import pytest
 
 from tests.support.routers import COMPLETIONS, configuration, ids, load
+from tests.support.slow import slow_but
 from tests.support.split_pools import (
     SOON_FROZEN,
     answered,
@@ -18,7 +19,6 @@ from tests.support.split_pools import (
     once,
     ranks_of,
     split,
-    streamed_or_not,
 )
 from tests.support.stubs import never
 from tests.support.topologies import FAILING_REPLIES, answering, await_states, hang_up, states, streaming
@@ -273,7 +273,7 @@ async def test_ranks_with_both_roles_stand_in_for_a_side_that_is_down(protocol):
 
 
 @pytest.mark.parametrize("protocol", ["nixl", "sglang"])
-@streamed_or_not
+@pytest.mark.parametrize("stream", slow_but([True], [False, True]))
 @pytest.mark.parametrize("at_once", [1, 12])
 @pytest.mark.parametrize(
     ("broken", "prefills", "decodes"), [("p0", 2, 1), ("p0", 2, 2), ("p0", 3, 2), ("d0", 1, 2), ("d0", 2, 2)]

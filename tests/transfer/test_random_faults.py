@@ -58,7 +58,13 @@ async def ask(router, rng, prompt):
 @each_protocol
 @pytest.mark.parametrize(
     ("sidecars", "policy"),
-    [(None, "default"), (None, "throughput"), (None, CAPPED), ("shared", "default")],
+    [
+        (None, "default"),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [(None, "throughput"), (None, CAPPED), ("shared", "default")]
+        ),
+    ],
     ids=json.dumps,
 )
 async def test_no_answer_is_wrong_and_nothing_is_left(protocol, sidecars, policy):
