@@ -13,6 +13,7 @@ from adp_router.sim.emulator import Emulator
 from tests.support.agents_engine import MESSAGES, RESPONSES, agents_engine
 from tests.support.mirrors import until_ranks
 from tests.support.routers import CHAT, ids, running, through
+from tests.support.slow import slow_but
 from tests.support.stubs import Stub, usage
 
 
@@ -86,7 +87,7 @@ async def test_a_salt_that_the_release_drops_is_dropped_from_the_prediction(vers
     assert (replies[1].matched > 0) == is_shared
 
 
-@pytest.mark.parametrize("route", [MESSAGES, RESPONSES])
+@pytest.mark.parametrize("route", slow_but([MESSAGES], [MESSAGES, RESPONSES]))
 @pytest.mark.parametrize("change", [lambda text: f"Note. {text}", str.swapcase], ids=["longer", "as long"])
 async def test_a_route_with_other_tokens_keeps_its_affinity_and_discredits_no_other(
     emulated_tokenizer, caplog, route, change

@@ -7,6 +7,7 @@ import pytest
 
 from adp_router.sim.emulator import Emulator
 from tests.support.routers import ids, running
+from tests.support.slow import slow_but
 from tests.support.waiting import until
 
 SOURCES = ["probe", "events", "announced", "learned", "sidecar", "sidecar_for_probes"]
@@ -72,6 +73,7 @@ async def test_an_adapter_and_a_salt_are_told_apart(send):
     assert again.matched == again.cached == 96
 
 
+@pytest.mark.parametrize("send", slow_but(["probe", "events", "learned"], SOURCES), indirect=True)
 async def test_chats_with_one_system_message_each_follow_their_own_history(send):
     chats = [[{"role": "system", "content": "Answer in few words. " * 10}] for _ in range(16)]
     homes = {}
