@@ -6,6 +6,7 @@ import numpy as np
 from pydantic import Field
 
 from adp_policies.arrays import BoolArray, IntArray
+from adp_policies.loads import REQUESTS
 from adp_policies.terms import Filter
 from adp_policies.views import Choice
 
@@ -22,7 +23,8 @@ class FairShare(Filter):
 
     def allow(self, choice: Choice) -> BoolArray:
         available, side = choice.ranks.available, choice.request.side
-        cap = self.cap(choice.batch_active_requests[available if side is None else available & side], choice.batch_size)
+        sharing = available if side is None else available & side
+        cap = self.cap(choice.batch_load[sharing, REQUESTS], choice.batch_size)
         return choice.ranks.active_requests < cap
 
 

@@ -24,6 +24,7 @@ from numba import types
 
 from adp_policies.arrays import BoolArray, FloatArray, IntArray
 from adp_policies.compiled import BOOLS, FLOATS, INTS, ROW, TABLE, kernel
+from adp_policies.loads import CONTEXT, QUEUED, REQUESTS
 
 PREFILL_SLOWNESS, DECODE_SLOWNESS, BUSY_UNTIL, QUEUED_S, QUEUED_TOKENS, PREFILLING, DUTY, DUTY_AT, GROUP = range(9)
 LONGEST_S, DECODING, DECODING_SINCE, HEAD_START, HEAD_TOKENS, HEAD_DONE, HEAD_AT = range(9, 16)
@@ -144,21 +145,19 @@ def survey(
     return cover_s, decoding, size
 
 
-@kernel(TABLE, FLOATS, FLOATS, types.float64, BOOLS, INTS, INTS, INTS, FLOATS, types.float64, TABLE)
+@kernel(TABLE, FLOATS, FLOATS, types.float64, BOOLS, types.int64[:, ::1], FLOATS, types.float64, TABLE)
 def price(
     table: FloatArray,
     constants: FloatArray,
     work_s: FloatArray,
     popularity: float,
     eligible: BoolArray,
-    active: IntArray,
-    queued_tokens: IntArray,
-    context_tokens: IntArray,
+    load: IntArray,
     kv_usage: FloatArray,
     now_s: float,
     parts: FloatArray,
 ) -> None:
-    count = len(work_s)
+    count, active, queued_tokens, context_tokens = len(work_s), load[:, REQUESTS], load[:, QUEUED], load[:, CONTEXT]
     cover_s, running = np.zeros(count), np.zeros(count)  # by group
     least_s, mean_active, mean_usage, choices = np.inf, 0.0, 0.0, 0
     for rank in range(count):

@@ -21,6 +21,7 @@ from adp_policies.kernels import (
     PREFILLING,
     QUEUED_TOKENS,
 )
+from adp_policies.loads import QUEUED, REQUESTS
 from adp_policies.split_kernels import DONE
 
 PRIOR = (0.02, 50e-6, 0.8e-9, 0.02, 150e-6, 40e-9, 1.0, 256.0)
@@ -32,9 +33,7 @@ PRIOR_TRANSFER_TOKEN_S = 2e-6
 class _Load(Protocol):
     """What the model reads of `Ranks`. That holds the model, so this module cannot import it."""
 
-    active_requests: IntArray
-    queued_prefill_tokens: IntArray
-    context_tokens: IntArray
+    load: IntArray
     kv_usage: FloatArray
 
 
@@ -121,7 +120,7 @@ class LatencyModel:
         return kernels.room(self.table, self.constants, queued_tokens, available, limit_s, now_s)
 
     def survey(self, ranks: _Load, group: int, now_s: float) -> Survey:
-        active, queued = ranks.active_requests, ranks.queued_prefill_tokens
+        active, queued = ranks.load[:, REQUESTS], ranks.load[:, QUEUED]
         return Survey(*kernels.survey(self.table, self.constants, active, queued, group, now_s))
 
     def price(self, choice: _Choice) -> FloatArray:
@@ -132,9 +131,7 @@ class LatencyModel:
             choice.work_s,
             choice.request.popularity,
             choice.eligible,
-            ranks.active_requests,
-            ranks.queued_prefill_tokens,
-            ranks.context_tokens,
+            ranks.load,
             ranks.kv_usage,
             choice.now_s,
             parts,

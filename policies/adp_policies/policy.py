@@ -13,12 +13,13 @@ from typing import Any
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from adp_policies.arrays import BoolArray, FloatArray, IntArray
 from adp_policies.reasons import unit_of
 from adp_policies.spec import PolicySpec
 from adp_policies.totals import add_rows, rule_out
-from adp_policies.verdicts import LOADS, Charge, Verdict
+from adp_policies.verdicts import Charge, Verdict
 from adp_policies.views import Choice, Ranks, Request
 from adp_policies.waves import plan_hold
 
@@ -106,9 +107,7 @@ class Policy:
         decision = self.decide(batch, ranks, now_s, rng)
         self.commit(decision)
         if decision.ranks is not ranks:
-            ranks.latency = decision.ranks.latency
-            for name in LOADS:
-                getattr(ranks, name)[:] = getattr(decision.ranks, name)
+            ranks.latency, ranks.load[:] = decision.ranks.latency, decision.ranks.load
         return decision.verdicts
 
     def decide(self, batch: Sequence[Request], ranks: Ranks, now_s: float, rng: Random) -> Decision:
@@ -119,19 +118,20 @@ class Policy:
         if len(batch) == 1:
             decision.verdicts.append(verdict := Verdict(batch[0], ranks, [], 0))
             if not self._place_by_pin(decision, verdict, now_s):
-                self._place_freely(decision, verdict, 1, ranks.active_requests, now_s, rng)
+                self._place_freely(decision, verdict, 1, ranks.load, now_s, rng)
             return decision
-        decision.ranks, decision.last_picked = _scratch(ranks), decision.last_picked.copy()
+        decision.ranks = replace(ranks, load=ranks.load.copy(), latency=ranks.latency.copy())
+        decision.last_picked = decision.last_picked.copy()
         charges: list[Charge] = []
         decision.verdicts = [Verdict(request, decision.ranks, charges, 0) for request in batch]
         strict_first = sorted(decision.verdicts, key=_IS_STRICT, reverse=True)
         rest = [verdict for verdict in strict_first if not self._place_by_pin(decision, verdict, now_s)]
         if self.spec.order != "arrival":
             rest.sort(key=lambda verdict: _ORDERS[self.spec.order](verdict.request))
-        active_at_start = decision.ranks.active_requests.copy()
+        load_at_start = decision.ranks.load.copy()
         for verdict in rest:
             verdict.turn = len(charges)
-            self._place_freely(decision, verdict, len(rest), active_at_start, now_s, rng)
+            self._place_freely(decision, verdict, len(rest), load_at_start, now_s, rng)
             if decision.picked:
                 decision.last_picked[decision.picked[-1]] = self._picks + len(decision.picked)
         return decision
@@ -153,7 +153,7 @@ class Policy:
                 self._homes.popitem(last=False)
 
     def _place_freely(
-        self, decision: Decision, verdict: Verdict, batch_size: int, batch_active: IntArray, now_s: float, rng: Random
+        self, decision: Decision, verdict: Verdict, batch_size: int, batch_load: IntArray, now_s: float, rng: Random
     ) -> None:
         request, ranks = verdict.request, verdict.ranks
         eligible = self._open_ranks(request, ranks)
@@ -171,7 +171,7 @@ class Policy:
                 held_tokens=request.expected_tokens,
                 work_s=request.work_s,
                 batch_size=batch_size,
-                batch_active_requests=batch_active,
+                batch_load=batch_load,
                 cursor=decision.cursor,
                 last_picked=decision.last_picked,
                 now_s=now_s,
@@ -287,26 +287,11 @@ class Policy:
         return rank if ranks.available[rank] else None
 
 
-def _scratch(ranks: Ranks) -> Ranks:
-    """A copy that `charge` may write to."""
-    return Ranks(
-        ids=ranks.ids,
-        available=ranks.available,
-        active_requests=ranks.active_requests.copy(),
-        active_tokens=ranks.active_tokens.copy(),
-        queued_prefill_tokens=ranks.queued_prefill_tokens.copy(),
-        context_tokens=ranks.context_tokens.copy(),
-        kv_usage=ranks.kv_usage,
-        latency=ranks.latency.copy(),
-    )
-
-
 def charge(verdict: Verdict, rank: int, now_s: float, *, count_tokens: bool) -> None:
     """Add a placement to the load that the rest of its batch sees."""
     request, ranks = verdict.request, verdict.ranks
     uncached_tokens = max(request.prompt_tokens - request.expected_tokens.item(rank), 0) * count_tokens
     load = 1, uncached_tokens, uncached_tokens, request.prompt_tokens * count_tokens
-    for name, amount in zip(LOADS, load, strict=True):
-        getattr(ranks, name)[rank] += amount
+    ranks.load[rank] += load
     ranks.latency.start_prefill(rank, request.work_s.item(rank) * count_tokens, uncached_tokens, now_s)
     verdict.charges.append(Charge(rank, load))

@@ -8,16 +8,16 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from adp_policies.arrays import BoolArray, FloatArray, IntArray
+from adp_policies.loads import LOAD_NAMES
 from adp_policies.reasons import Reason, reason_for_pick
 from adp_policies.views import Ranks, Request
 from adp_policies.waves import Hold
 
-LOADS = ("active_requests", "active_tokens", "queued_prefill_tokens", "context_tokens")
 _BY_COST_ALONE = ("lowest_cost", "short_match", "imbalance")
 
 
 class Charge(NamedTuple):
-    """What one placement added to a rank's load, in the order of `LOADS`."""
+    """What one placement added to a rank's load, in the order of `LOAD_NAMES`."""
 
     rank: int
     load: tuple[int, int, int, int]
@@ -80,7 +80,7 @@ class Verdict(Struct, gc=False):
                     "matched_tokens": int(request.matched_tokens[at]),
                     "expected_tokens": int(request.expected_tokens[at]),
                     **{kind: int(tokens[at]) for kind, tokens in (request.reuse or {}).items()},
-                    **dict(zip(LOADS, load[at], strict=True)),
+                    **dict(zip(LOAD_NAMES, load[at], strict=True)),
                     "kv_usage": float(self.ranks.kv_usage[at]),
                     "costs": {term: values[at] for term, values in costs.items()},
                     "total": float(total[at]) if np.isfinite(total[at]) else None,
@@ -91,7 +91,7 @@ class Verdict(Struct, gc=False):
         }
 
     def _load(self) -> IntArray:
-        load: IntArray = np.stack([getattr(self.ranks, name) for name in LOADS], axis=1)
+        load = self.ranks.load.copy()
         for charge in self.charges[self.turn :]:
             load[charge.rank] -= charge.load
         return load

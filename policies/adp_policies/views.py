@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from adp_policies.arrays import BoolArray, FloatArray, IntArray
 from adp_policies.legs import Leg
+from adp_policies.loads import CONTEXT, QUEUED, REQUESTS, TOKENS
 
 if TYPE_CHECKING:  # reading a configuration must not load numba
     from adp_policies.latency import LatencyModel
@@ -62,17 +63,31 @@ class Ranks(Struct, kw_only=True, gc=False):
 
     ids: Sequence[str]
     available: BoolArray
-    active_requests: IntArray
-    active_tokens: IntArray
-    """The uncached prompt tokens of the active requests."""
-    queued_prefill_tokens: IntArray
-    """The uncached prompt tokens of the active requests that have no first token yet."""
-    context_tokens: IntArray
-    """The whole prompts of the active requests."""
+    load: IntArray
+    """A row of `LOAD_NAMES` for each."""
     kv_usage: FloatArray
     """The share of the cache that running requests hold; 0 where nothing reports it."""
     latency: "LatencyModel"
     """For the built-in terms."""
+
+    @property
+    def active_requests(self) -> IntArray:
+        return self.load[:, REQUESTS]
+
+    @property
+    def active_tokens(self) -> IntArray:
+        """The uncached prompt tokens of the active requests."""
+        return self.load[:, TOKENS]
+
+    @property
+    def queued_prefill_tokens(self) -> IntArray:
+        """The uncached prompt tokens of the active requests that have no first token yet."""
+        return self.load[:, QUEUED]
+
+    @property
+    def context_tokens(self) -> IntArray:
+        """The whole prompts of the active requests."""
+        return self.load[:, CONTEXT]
 
 
 class Choice(Struct, kw_only=True, gc=False):
@@ -88,8 +103,8 @@ class Choice(Struct, kw_only=True, gc=False):
     """How long each rank would take over the rest."""
     batch_size: int
     """How many requests of this batch were left once the pins had been placed."""
-    batch_active_requests: IntArray
-    """Each rank's active requests at that same moment."""
+    batch_load: IntArray
+    """The ranks' load at that same moment."""
     cursor: int
     """The rank after the one that the picker chose last."""
     last_picked: FloatArray

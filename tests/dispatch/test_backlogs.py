@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from adp_policies.latency import LatencyModel
+from adp_policies.loads import QUEUED
 from adp_policies.spec import PolicySpec
 from adp_router.fleet.health import Outage
-from adp_router.fleet.ranks import QUEUED
 from adp_router.sim.model import FleetSpec
 from adp_router.sim.simulator.run import Simulation
 from adp_router.sim.simulator.traffic import Arrival

@@ -5,9 +5,9 @@ from collections import Counter
 
 import pytest
 
+from adp_policies.loads import QUEUED, REQUESTS
 from adp_policies.spec import PolicySpec
 from adp_router.fleet.health import Outage
-from adp_router.fleet.ranks import QUEUED, REQUESTS
 from adp_router.messages.results import Usage
 from tests.support.dispatching import Bench
 

@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from adp_router.fleet.ranks import REQUESTS
+from adp_policies.loads import REQUESTS
 from tests.support.routers import ids, running, through
 from tests.support.stubs import Stub
 from tests.support.waiting import until

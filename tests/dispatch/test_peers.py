@@ -2,7 +2,7 @@
 
 import pytest
 
-from adp_router.fleet.ranks import REQUESTS
+from adp_policies.loads import REQUESTS
 from tests.support.dispatching import Bench
 
 

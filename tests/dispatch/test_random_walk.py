@@ -5,9 +5,10 @@ from random import Random
 
 import pytest
 
+from adp_policies.loads import REQUESTS
 from adp_router.config.arms import CONTROL
 from adp_router.fleet.health import Outage
-from adp_router.fleet.ranks import GONE, REQUESTS
+from adp_router.fleet.ranks import GONE
 from adp_router.messages.results import Usage
 from tests.dispatch.test_arms import ON_B, reload
 from tests.support.dispatching import Bench

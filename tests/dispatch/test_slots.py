@@ -6,9 +6,9 @@ from itertools import count
 import numpy as np
 import pytest
 
+from adp_policies.loads import REQUESTS
 from adp_router.dispatch.plateau import Plateau
 from adp_router.fleet.arms import Arm
-from adp_router.fleet.ranks import REQUESTS
 from adp_router.sim.model import FleetSpec
 from adp_router.sim.simulator.inputs import load_policy
 from adp_router.sim.simulator.outcomes import Slo

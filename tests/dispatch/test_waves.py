@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from adp_policies.loads import REQUESTS
 from adp_router.fleet.lockstep import Basis
 from adp_router.fleet.matching import ProbeReport
-from adp_router.fleet.ranks import REQUESTS
 from tests.support.dispatching import Bench
 
 LOCKSTEP = {"ranks": 4, "lockstep": True}

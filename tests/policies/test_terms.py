@@ -42,7 +42,7 @@ def make_choice(active=(2, 5, 1), eligible=(True, True, True), length=1000, load
         held_tokens=request.expected_tokens,
         work_s=request.work_s,
         last_picked=np.array([2.0, 3.0, 1.0]),
-        batch_active_requests=ranks.active_requests,
+        batch_load=ranks.load,
         **{"batch_size": 1, "cursor": 0, "now_s": 0.0, "rng": Random(0)} | fields,
     )
 

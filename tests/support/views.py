@@ -4,6 +4,7 @@ import numpy as np
 
 from adp_policies import Ranks, Request
 from adp_policies.latency import LatencyModel
+from adp_policies.loads import LOAD_NAMES
 from adp_policies.policy import Policy, charge
 from adp_policies.spec import PolicySpec
 
@@ -23,17 +24,13 @@ def place(policy, batch, ranks, now_s, rng):
 
 def make_ranks(active_requests, **columns):
     count = len(active_requests)
-    loads = {
-        name: np.array(columns.get(name, [0] * count), np.int64)
-        for name in ("active_tokens", "queued_prefill_tokens", "context_tokens")
-    }
+    columns["active_requests"] = active_requests
     return Ranks(
         ids=[f"a/{rank}" for rank in range(count)],
         available=np.array(columns.get("available", [True] * count)),
-        active_requests=np.array(active_requests, np.int64),
+        load=np.array([columns.get(name, [0] * count) for name in LOAD_NAMES], np.int64).T.copy(),
         kv_usage=np.array(columns.get("kv_usage", [0.0] * count)),
         latency=LatencyModel(count),
-        **loads,
     )
 
 

@@ -4,8 +4,9 @@ import time
 from math import inf
 from typing import Any, NamedTuple
 
+from adp_policies.loads import LOAD_NAMES
 from adp_router.dispatch.speeds import slowness_of
-from adp_router.fleet.ranks import LOAD_NAMES, Rank
+from adp_router.fleet.ranks import Rank
 from adp_router.observe.first_tokens import FirstTokens
 from adp_router.scheduler.pool import Pool
 from adp_router.scheduler.scheduler import Scheduler

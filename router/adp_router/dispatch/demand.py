@@ -8,6 +8,7 @@ from math import inf
 
 from adp_policies.kernels import CONTEXT_S, OUTPUT_TOKENS, REQUEST_S
 from adp_policies.legs import Leg
+from adp_policies.loads import REQUESTS
 from adp_router.config.transfer import Role
 from adp_router.dispatch.batches import FULL_KV_USAGE
 from adp_router.dispatch.eligibility import arm_of
@@ -15,7 +16,6 @@ from adp_router.dispatch.forecast import Forecast
 from adp_router.dispatch.jobs import Job, Lease
 from adp_router.dispatch.means import Mean
 from adp_router.fleet.fleet import Fleet
-from adp_router.fleet.ranks import REQUESTS
 from adp_router.messages.results import Usage
 
 WINDOW_S = 60

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from adp_policies import BoolArray, FloatArray, IntArray, Ranks, Request
 from adp_policies.latency import LatencyModel
 from adp_policies.legs import Leg
+from adp_policies.loads import REQUESTS
 from adp_policies.spec import PolicySpec
 from adp_policies.verdicts import Verdict
 from adp_router.config.arms import CONTROL
@@ -31,7 +32,7 @@ from adp_router.dispatch.unanswered import Unanswered
 from adp_router.dispatch.waiting import Waiting
 from adp_router.fleet.fleet import Fleet
 from adp_router.fleet.matching import Match, ProbeReport, match
-from adp_router.fleet.ranks import GONE, REQUESTS, Rank
+from adp_router.fleet.ranks import GONE, Rank
 from adp_router.fleet.reusing import BRANCH
 from adp_router.fleet.shortlist import Shortlist
 from adp_router.messages.results import Usage
@@ -343,9 +344,10 @@ class Dispatcher:
         best = int(scored.argmax())
         if job.popularity is not None:
             request.popularity = job.popularity
-        else:
-            size, held = self.fleet.match_block_size, (found.matched.item(best), scored.item(best))
-            request.popularity = self._popularity.of(found.keys, size, job.prompt.length, *held, counts=is_first)
+        elif job.front is None:  # which has priced it already
+            size, matched, held = self.fleet.match_block_size, found.matched.item(best), scored.item(best)
+            length = job.prompt.length
+            request.popularity = self._popularity.of(found.keys, size, length, matched, held, counts=is_first)
         if is_first:
             job.popularity = request.popularity
             self._forecast.note_arrival(job.arrived_s, request.work_s.item(best))
@@ -387,21 +389,13 @@ class Dispatcher:
         if unanswered is not None:  # silence must make a rank look neither idle nor busy
             heard = foreign[fleet.available & ~unanswered]
             foreign = np.where(unanswered[:, None], heard.sum(axis=0) // max(len(heard), 1), foreign)
-        load = (fleet.own + foreign).T
+        load = fleet.own + foreign
         if fleet.penalty is not None:  # it raises a rank's cost, but takes none of its places
-            full = np.maximum(load[REQUESTS], (max_active or 2**31) - 1)
-            load += fleet.penalty.T
-            np.minimum(load[REQUESTS], full, out=load[REQUESTS])
-        return Ranks(
-            ids=fleet.ids,
-            available=fleet.available,
-            active_requests=load[0],
-            active_tokens=load[1],
-            queued_prefill_tokens=load[2],
-            context_tokens=load[3],
-            kv_usage=fleet.kv_usage.copy(),
-            latency=self._forecast.latency,
-        )
+            full = np.maximum(load[:, REQUESTS], (max_active or 2**31) - 1)
+            load += fleet.penalty
+            np.minimum(load[:, REQUESTS], full, out=load[:, REQUESTS])
+        kv_usage, latency = fleet.kv_usage.copy(), self._forecast.latency
+        return Ranks(ids=fleet.ids, available=fleet.available, load=load, kv_usage=kv_usage, latency=latency)
 
     def _follow_fleet(self) -> None:
         fleet, earlier = self.fleet, self._placers

@@ -17,6 +17,7 @@ from adp_policies.kernels import (
 )
 from adp_policies.latency import PRIOR, PRIOR_TRANSFER_TOKEN_S, LatencyModel
 from adp_policies.legs import Leg
+from adp_policies.loads import CONTEXT, QUEUED, REQUESTS
 from adp_router.dispatch import speeds
 from adp_router.dispatch.eligibility import arm_of
 from adp_router.dispatch.jobs import Job, Lease
@@ -28,7 +29,7 @@ from adp_router.dispatch.slots import Slots
 from adp_router.dispatch.stalls import StallWatch
 from adp_router.fleet.fleet import Fleet
 from adp_router.fleet.lockstep import Basis
-from adp_router.fleet.ranks import CONTEXT, QUEUED, REQUESTS, Rank
+from adp_router.fleet.ranks import Rank
 from adp_router.messages.results import Usage
 
 _MEAN_OVER = 128

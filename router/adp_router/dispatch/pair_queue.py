@@ -17,6 +17,7 @@ import numpy as np
 from adp_policies import BoolArray, FloatArray, Request
 from adp_policies.kernels import TOKEN_S
 from adp_policies.legs import Leg
+from adp_policies.loads import QUEUED, REQUESTS
 from adp_policies.split_kernels import LEFT, PACE_S, STEP_TOKENS
 from adp_router.dispatch.eligibility import ranks_of
 from adp_router.dispatch.forecast import Forecast
@@ -24,7 +25,6 @@ from adp_router.dispatch.jobs import Job
 from adp_router.dispatch.means import Mean
 from adp_router.dispatch.pairs import free_places, open_way
 from adp_router.fleet.fleet import Fleet
-from adp_router.fleet.ranks import QUEUED, REQUESTS
 from adp_router.fleet.roles import Split
 
 _STEPS_AHEAD = 1.5

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from adp_policies import BoolArray, FloatArray, Ranks, Request
 from adp_policies.kernels import DUTY_AT
 from adp_policies.legs import Leg
+from adp_policies.loads import REQUESTS
 from adp_policies.spec import PolicySpec
 from adp_policies.splits import price_ways
 from adp_policies.verdicts import Verdict
@@ -17,7 +18,6 @@ from adp_router.dispatch.eligibility import arm_of, preferred, usable
 from adp_router.dispatch.jobs import Job, Unpaired
 from adp_router.fleet import preferences
 from adp_router.fleet.fleet import Fleet
-from adp_router.fleet.ranks import REQUESTS
 from adp_router.fleet.roles import Split
 
 

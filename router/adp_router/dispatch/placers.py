@@ -14,6 +14,8 @@ from adp_router.dispatch.patience import Patience
 
 _log = logging.getLogger(__name__)
 
+_BY_LOAD = PolicySpec(preset="least-load")  # reading a preset blocks, and placers are made on the event loop
+
 
 class Onlooker(Protocol):
     """Sees each batch after its policy has decided, and before any of it is charged. It must change nothing."""
@@ -32,7 +34,7 @@ class Placer:
         self.is_capped = spec.decode_max_active is not None
         self.policy = Policy(spec)
         self._pool = pool
-        self._by_load = Policy(PolicySpec(preset="least-load", max_active=spec.max_active))
+        self._by_load = Policy(_BY_LOAD.model_copy(update={"max_active": spec.max_active}))
         self._has_failed = False
         self.patience = None if spec.objectives is None else Patience(spec.objectives)
         if earlier is not None:

@@ -10,11 +10,12 @@ from math import inf
 import numpy as np
 
 from adp_policies import BoolArray, FloatArray
+from adp_policies.loads import REQUESTS
 from adp_router.dispatch.batches import Batch, Start
 from adp_router.dispatch.jobs import Lease
 from adp_router.dispatch.plateau import Plateau
 from adp_router.fleet.fleet import Fleet
-from adp_router.fleet.ranks import REQUESTS, Endpoint, Rank
+from adp_router.fleet.ranks import Endpoint, Rank
 
 _LASTS_REPLIES = 2.0
 _LASTS_S = 5.0

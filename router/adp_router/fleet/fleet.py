@@ -7,6 +7,7 @@ from typing import TypeVar
 import numpy as np
 
 from adp_policies import BoolArray, FloatArray, IntArray
+from adp_policies.loads import LOAD_NAMES
 from adp_router.cache.keys import Scope
 from adp_router.cache.mirror import MatchRule, Mirror
 from adp_router.cache.table import NO_LANE, BlockTable
@@ -15,7 +16,7 @@ from adp_router.fleet.arms import lay_out_arms
 from adp_router.fleet.drains import Drains, covers
 from adp_router.fleet.health import STALLED, Event, Health, Outage, State
 from adp_router.fleet.lockstep import conclude
-from adp_router.fleet.ranks import GONE, LOAD_NAMES, MIN_MATCH_BLOCK_SIZE, Endpoint, Rank, Server
+from adp_router.fleet.ranks import GONE, MIN_MATCH_BLOCK_SIZE, Endpoint, Rank, Server
 from adp_router.fleet.reusing import Reuse
 from adp_router.fleet.roles import Split, entries_of, lay_out_split
 from adp_router.reuse.stores import Stores

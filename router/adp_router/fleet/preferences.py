@@ -3,9 +3,9 @@
 import numpy as np
 
 from adp_policies import BoolArray
+from adp_policies.loads import REQUESTS
 from adp_router.fleet.fleet import Fleet
 from adp_router.fleet.health import State
-from adp_router.fleet.ranks import REQUESTS
 
 _NEXT_TRIAL_S = 5.0
 

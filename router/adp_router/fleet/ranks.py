@@ -14,8 +14,6 @@ from adp_router.fleet.lockstep import Basis
 from adp_router.messages.results import Usage
 from adp_router.messages.table import RankTable
 
-LOAD_NAMES = ("active_requests", "active_tokens", "queued_prefill_tokens", "context_tokens")
-REQUESTS, TOKENS, QUEUED, CONTEXT = range(len(LOAD_NAMES))
 MIN_MATCH_BLOCK_SIZE = 16
 GONE = -1
 

@@ -8,9 +8,9 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from adp_policies import BoolArray
+from adp_policies.loads import REQUESTS
 from adp_router.cache.keys import Prompt
 from adp_router.fleet.fleet import Fleet
-from adp_router.fleet.ranks import REQUESTS
 
 _DEPTHS_TOKENS = (128, 512, 2048, 8192, 32768)
 _SPARES = 2

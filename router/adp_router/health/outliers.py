@@ -17,10 +17,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from adp_policies.loads import REQUESTS
 from adp_router.config.sections import HealthConfig
 from adp_router.fleet.fleet import Fleet
 from adp_router.fleet.health import Event, State
-from adp_router.fleet.ranks import GONE, REQUESTS, Endpoint, Rank, Server
+from adp_router.fleet.ranks import GONE, Endpoint, Rank, Server
 from adp_router.messages.results import RULES, Blame, Result, Retry
 
 _log = logging.getLogger(__name__)

@@ -11,10 +11,10 @@ import orjson
 from numpy.typing import NDArray
 
 from adp_policies import IntArray
+from adp_policies.loads import LOAD_NAMES
 from adp_router.cache.keys import Prompt, Scope
 from adp_router.config.schema import MAX_RANKS
 from adp_router.engines.client import CallError, Client
-from adp_router.fleet.ranks import LOAD_NAMES
 from adp_router.fleet.reusing import REUSE_NAMES
 from adp_router.probe import frames
 

@@ -171,7 +171,8 @@ class Scheduler(Pools):
         if attempts is not None and attempts.entry is not None:
             attempts.entry.trial.finish(attempts.entry, record, attempts.pool.unix_s)
         if record is not None:
-            self.telemetry.finished(record, *((attempts.why, attempts.held_s) if attempts else (None, None)))
+            why, held_s = (None, None) if attempts is None else (attempts.why, attempts.held_s)
+            self.telemetry.finished(record, why, held_s)
 
     async def review(self, flowing: Sequence[int], movable: Sequence[int]) -> list[int]:
         now_s = self._clock()

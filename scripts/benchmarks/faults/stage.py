@@ -14,7 +14,7 @@ import orjson
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from adp_router.fleet.ranks import LOAD_NAMES
+from adp_policies.loads import LOAD_NAMES
 
 from ..ports import HOST, free_ports
 
