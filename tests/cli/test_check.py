@@ -25,6 +25,11 @@ def check(folder, top=None, **pool):
     return CliRunner().invoke(app, ["check", str(path)])
 
 
+def test_an_empty_tls_section_of_the_admin_listener_is_noted(tmp_path):
+    plain, empty = (check(tmp_path, top) for top in ({}, {"admin": {"tls": None}}))
+    assert ("plain HTTP" in plain.output, "plain HTTP" in empty.output, empty.exit_code) == (False, True, 0)
+
+
 @pytest.mark.parametrize("source", BAD_TEMPLATES.values(), ids=BAD_TEMPLATES)
 async def test_a_bad_template_is_named_by_check_and_by_a_router(tmp_path, emulated_tokenizer, source):
     (template := tmp_path / "chat.jinja").write_bytes(source)

@@ -7,7 +7,7 @@ import zlib
 
 import pytest
 
-from adp_router.fleet.ranks import REQUESTS
+from adp_policies.loads import REQUESTS
 from tests.support.gateway import BUFFERED, DESTINATION, DUPLEX, address_of, completion, header_map, picking
 from tests.support.routers import ids, running, through
 from tests.support.split_pools import await_active, last_line

@@ -6,6 +6,7 @@ from functools import partial
 import huggingface_hub
 import pytest
 from jinja2.exceptions import SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from adp_router.config.schema import PoolConfig
@@ -166,6 +167,36 @@ def test_a_missing_folder_is_not_looked_for_on_the_hub(threads, tmp_path):
 )
 def test_templates_have_what_the_engines_give_them(source, expected):
     assert Template(source, {}).render([{"items": 1}], {}) == expected
+
+
+@pytest.mark.parametrize(
+    "lookup",
+    [
+        *(f"loop.{fact}" for fact in ("first", "last", "index", "index0", "length", "revindex", "revindex0", "depth")),
+        *("loop.first is true", "-loop.index * 2", "loop.previtem", "loop.absent", "nothing.role is defined"),
+        *(
+            "m.role",
+            "m['role']",
+            "m.absent",
+            "m['absent']",
+            "m.items is callable",
+            "m['items']",
+            "m['keys'] is callable",
+        ),
+        *("m[0]", "m[:1]", "m.first", 'm["it\'s"]', "m.__class__", "m['__class__']", "m.role.first"),
+    ],
+)
+def test_a_lookup_gives_what_it_does_in_jinjas_own_sandbox(lookup):
+    def outcome(render, *arguments, **variables):
+        try:
+            return render(*arguments, **variables)
+        except Exception as error:  # noqa: BLE001 - it has to be the same one
+            return type(error)
+
+    source = f"{{% for m in messages %}}{{{{ {lookup} }}}}|{{% endfor %}}"
+    for messages in ([{"role": "a", "items": 1, "first": 2, "it's": 3}, {"role": {"first": 4}}, {}], ["text", [5]]):
+        expected = outcome(ImmutableSandboxedEnvironment().from_string(source).render, messages=messages)
+        assert outcome(Template(source, {}).render, messages, {}) == expected
 
 
 @pytest.mark.parametrize("source", ["{{ messages[0].clear() }}", "{{ messages[0].__class__.__name__ }}"])

@@ -82,5 +82,6 @@ def _estimate_others(draft: Draft) -> int:
 def _prompt(scope: Scope, tokens: Tokens, other_tokens: int, known: int | None = None) -> Prompt:
     if not (count := len(tokens)):
         raise UnreadableError("an empty prompt")
-    held = tokens[:-1] if count <= MAX_TOKENS else tokens[:MAX_TOKENS].copy()  # a view would keep them all
-    return Prompt(scope, held, count + other_tokens, known, int(tokens[-1]) if count <= MAX_TOKENS else None)
+    if count > MAX_TOKENS:
+        return Prompt(scope, tokens[:MAX_TOKENS].copy(), count + other_tokens, known)  # a view would keep them all
+    return Prompt(scope, tokens[:-1], count + other_tokens, known, tokens.item(-1))

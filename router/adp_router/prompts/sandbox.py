@@ -1,8 +1,7 @@
 """Jinja as the engines set it up for chat templates."""
 
 import json
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from datetime import datetime
 from itertools import islice
 from typing import Any, NoReturn
@@ -11,7 +10,6 @@ from jinja2 import TemplateError, nodes
 from jinja2.compiler import CodeGenerator, Frame
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from adp_router.prompts.bodies import UnreadableError
@@ -20,29 +18,35 @@ from adp_router.prompts.threads import stop_if_abandoned
 _MAX_INDENTED_CHARS = 2**22  # indenting multiplies a value's size by its depth
 _STEP_PARTS = 64
 _DICT_ATTRIBUTES = frozenset(dir(dict))
-_LOOP_FACTS = frozenset({"first", "last", "index", "index0", "length", "revindex", "revindex0"})
+_LOOP_FACTS = {"first": "index0 == 0", "index": "index0 + 1"} | {
+    name: name for name in ("index0", "last", "length", "revindex", "revindex0")
+}
 
 
 class _Generator(CodeGenerator):
-    """Writes `message.role` and `message['role']` as plain lookups where the key is there: most of a render's calls."""
+    """Writes `message.role`, `message['role']` and `loop.first` as plain lookups: they are most of a render's calls."""
 
     def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:  # noqa: N802 - Jinja's name
-        with self._looking_up(node.node, None if node.attr in _DICT_ATTRIBUTES else node.attr, frame):
-            super().visit_Getattr(node, frame)
+        self.write("(")
+        if isinstance(node.node, nodes.Name):
+            name = frame.symbols.ref(node.node.name)
+            if node.node.name == "loop" and node.attr in _LOOP_FACTS:
+                self.write(f"{name}.{_LOOP_FACTS[node.attr]} if type({name}) is LoopContext else ")
+            elif node.attr not in _DICT_ATTRIBUTES:
+                self._try_key(name, node.attr)
+        super().visit_Getattr(node, frame)
+        self.write(")")
 
     def visit_Getitem(self, node: nodes.Getitem, frame: Frame) -> None:  # noqa: N802
-        with self._looking_up(node.node, node.arg.value if isinstance(node.arg, nodes.Const) else None, frame):
-            super().visit_Getitem(node, frame)
-
-    @contextmanager
-    def _looking_up(self, owner: nodes.Node, key: object, frame: Frame) -> Iterator[None]:
-        """What is written within is the fallback."""
         self.write("(")
-        if isinstance(owner, nodes.Name) and isinstance(key, str):
-            name = frame.symbols.ref(owner.name)
-            self.write(f"{name}[{key!r}] if type({name}) is dict and {key!r} in {name} else ")
-        yield
+        if isinstance(node.node, nodes.Name) and isinstance(node.arg, nodes.Const) and type(node.arg.value) is str:
+            self._try_key(frame.symbols.ref(node.node.name), node.arg.value)
+        super().visit_Getitem(node, frame)
         self.write(")")
+
+    def _try_key(self, name: str, key: str) -> None:
+        """The sandbox's own lookup follows, for all other cases."""
+        self.write(f"{name}[{key!r}] if type({name}) is dict and {key!r} in {name} else ")
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
@@ -54,12 +58,9 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """Answers `call.function.name` and `loop.first` as the sandbox would, without its checks."""
-        kind = type(obj)
-        if kind is dict and attribute not in _DICT_ATTRIBUTES:
+        """Answers `call.function.name` as the sandbox would, without its checks."""
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        if kind is LoopContext and attribute in _LOOP_FACTS:
-            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
 

@@ -3,6 +3,7 @@
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Iterable
+from itertools import compress
 
 # A 32-byte key, two object headers, and a slot in a table that has just grown.
 _ENTRY_OVERHEAD_BYTES = 352
@@ -21,7 +22,7 @@ class TokenCache:
         entries = self._entries
         with self._lock:
             found = list(map(entries.get, keys))
-            deque(map(entries.move_to_end, filter(entries.__contains__, keys)), 0)  # a loop that runs no Python
+            deque(map(entries.move_to_end, compress(keys, found)), 0)  # a loop that runs no Python
         return found
 
     def demote(self, keys: list[bytes]) -> None:

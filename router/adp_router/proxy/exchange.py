@@ -21,6 +21,7 @@ from adp_router.request.rewriting import Rewriter, StreamForm
 
 _MAX_HEAD_BYTES = 256 * 1024
 _MAX_HELD_BYTES = 64 * 1024
+_MAX_COPIED_BYTES = 16 * 1024  # up to here, joining a head and its body costs less than a gathered write
 _HOLD_S = 1.0  # engines open a stream before its prefill, and may yet fail it
 
 
@@ -92,8 +93,10 @@ class Exchange:
         self._connection.reader = self
         if transport.is_closing():
             self.end("upstream")
+        elif len(body) < _MAX_COPIED_BYTES:
+            transport.write(head + body)
         else:
-            transport.writelines((head, body) if body else (head,))
+            transport.writelines((head, body))
 
     async def run(self) -> bool:
         """Pass on the reply. True if the upstream connection can serve another."""
@@ -150,7 +153,7 @@ class Exchange:
 
     def take_passed(self) -> None:
         passed = self._connection.passed
-        self.observer.add(b"".join([chunk[chunk.index(b"\n") + 1 : -2] for chunk in passed]))
+        self.observer.add(b"".join(passed))
         passed.clear()
         self._has_moved = True
         self._mind_client()

@@ -32,7 +32,7 @@ class Reader(Protocol):
 class Connection(asyncio.Protocol):
     """Between two chunks of a steady stream, a read that is one small chunk goes to `pass_on` as it is.
 
-    That is nearly every event. The reader sees those chunks later, some at a time, in `passed`.
+    That is nearly every event. The reader sees what they hold later, some at a time, in `passed`.
     """
 
     __slots__ = ("idle_since_s", "pass_on", "passed", "reader", "transport")
@@ -51,13 +51,15 @@ class Connection(asyncio.Protocol):
             transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _RECEIVE_BYTES)
 
     def data_received(self, data: bytes) -> None:
-        if self.pass_on is not None and data.startswith(_CHUNK_HEADS.get(len(data), ())):
+        pass_on = self.pass_on
+        if pass_on is not None and (head := _CHUNK_HEADS.get(len(data))) and data[: len(head)] == head:
             try:
-                self.pass_on(data)
+                pass_on(data)
             except RuntimeError:  # the client has gone, which the reader is about to hear
                 return
-            self.passed.append(data)
-            if len(self.passed) == _MAX_PASSED and self.reader is not None:
+            passed = self.passed
+            passed.append(data[len(head) : -2])
+            if len(passed) == _MAX_PASSED and self.reader is not None:
                 self.reader.take_passed()
         elif self.reader is not None:
             self.reader.feed(data)
