@@ -152,6 +152,15 @@ def test_frames_come_out_whole_wherever_the_stream_is_cut(at):
 
 
 @seeded
+@given(damaged(FRAMES[-1]))
+def test_a_read_that_is_taken_for_one_whole_reply_is_one(data):
+    assert frames.Splitter().whole_reply(FRAMES[-1]) == frames.read_reply(FRAMES[-1][5:])
+    if (reply := frames.Splitter().whole_reply(data)) is not None:
+        ((kind, payload),) = frames.Splitter().feed(data)
+        assert (kind, frames.read_reply(payload)) == (frames.REPLY, reply)
+
+
+@seeded
 @given(damaged(b"".join(FRAMES)))
 def test_a_damaged_frame_is_read_or_refused(data):
     with suppress(frames.FrameError):
