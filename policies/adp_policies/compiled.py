@@ -10,7 +10,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 TABLE = types.float64[:, ::1]
 ROW = types.float64[::1]
-"""A kernel on a request's path writes to its caller's array, as giving a new one back costs more than most kernels."""
+"""For a kernel to write to. Giving back a new array costs more than most kernels do."""
 FLOATS = types.Array(types.float64, 1, "A", readonly=True)
 INTS = types.Array(types.int64, 1, "A", readonly=True)
 BOOLS = types.Array(types.boolean, 1, "A", readonly=True)

@@ -43,11 +43,11 @@ _STALL_A_REQUEST = 0.25
 _DECODE_BOTH_WAYS = 2.0
 _STALLS_TO_COME = 3.0
 _DUTY_OVER_S = 30.0
-_COPY_A_USE = 3.0
+COPY_A_USE = 3.0
 _LEAST_A_REQUEST_S = 0.01  # however quick replies have been, load is never free
 _MEAN_BACKLOGS = 4.0
 _RANKS_A_LINE = 3
-_FULL_FROM = 0.8
+FULL_FROM = 0.8
 _OVERDUE_AFTER_S = 1.0
 
 
@@ -173,12 +173,12 @@ def price(
             choices += 1
     mean_active /= max(choices, 1)
     # Where memory is short on all ranks, none is a way out, and a copy of a prefix takes room from running requests.
-    spare = min(max(_FULL_FROM - mean_usage / max(choices, 1), 0.0) / (1 - _FULL_FROM), 1.0)
+    spare = min(max(FULL_FROM - mean_usage / max(choices, 1), 0.0) / (1 - FULL_FROM), 1.0)
     reply_s = usual_reply_s(constants)
     for rank in range(count):
         # Later requests share the cost of copying a popular prefix to one more rank.
         own_s = min(least_s * table[PREFILL_SLOWNESS, rank], work_s[rank])
-        seconds = own_s + (work_s[rank] - own_s) / (1 + _COPY_A_USE * popularity * spare)
+        seconds = own_s + (work_s[rank] - own_s) / (1 + COPY_A_USE * popularity * spare)
         parts[PREFILL, rank] = seconds
         # At the pool's speed: so heavy a factor on slowness would leave a rank idle that is only a little slow.
         parts[DELAY, rank] = seconds / table[PREFILL_SLOWNESS, rank] * (_DELAY_ALWAYS + _DELAY_A_REQUEST * mean_active)
@@ -197,7 +197,7 @@ def price(
         batch_s = constants[REQUEST_S] * active[rank] + constants[CONTEXT_S] * context_tokens[rank]
         token_s = (step_s + _DECODE_BOTH_WAYS * batch_s) * table[DECODE_SLOWNESS, rank]
         parts[DECODE, rank] = max(constants[OUTPUT_TOKENS] * token_s, _LEAST_A_REQUEST_S * active[rank])
-        fullness = max(kv_usage[rank] - _FULL_FROM, 0.0) / (1 - _FULL_FROM)
+        fullness = max(kv_usage[rank] - FULL_FROM, 0.0) / (1 - FULL_FROM)
         parts[MEMORY, rank] = parts[DECODE, rank] * fullness**2 * spare
         parts[DECODE, rank] += stalled_s
 

@@ -220,7 +220,7 @@ class Policy:
 
     def _choose(self, choice: Choice, verdict: Verdict) -> int:
         for name, term in self._filters:
-            narrowed = np.logical_and(choice.eligible, term.allow(choice))
+            narrowed = choice.eligible & term.allow(choice)
             if np.count_nonzero(narrowed):
                 choice.eligible = narrowed
                 verdict.passed = [*verdict.passed, (name, narrowed)]

@@ -19,9 +19,11 @@ from adp_policies.compiled import BOOLS, FLOATS, INTS, TABLE, kernel
 from adp_policies.kernels import (
     ATTENTION_S,
     CONTEXT_S,
+    COPY_A_USE,
     DECODE,
     DECODE_SLOWNESS,
     DELAY,
+    FULL_FROM,
     GROUP,
     HEAD_AT,
     HEAD_DONE,
@@ -47,11 +49,9 @@ STEP_TOKENS = 8192.0
 """Engines do not tell their budget for a step. This is a usual one."""
 
 _DELAY_A_PREFILL = 10.0
-_COPY_A_USE = 3.0
 _LONGER_FOR_OTHERS = 0.15  # later requests fill the other ranks up to the new step, so little of it is wasted
 _LEVEL = 0.3
 _HOME = 4.0  # a conversation that stays on its decode rank can skip its next prefill leg
-_FULL_FROM = 0.8
 _STALL_A_TOKEN_S = 6.0
 _CALM_WAIT_S, _URGENT_WAIT_S = 0.7, 1.5
 _SCARCE_FROM, _SCARCITY = 0.5, 10.0
@@ -110,7 +110,7 @@ def price_prefill(
     for rank in range(count):
         slowness = table[PREFILL_SLOWNESS, rank]
         own_s = min(least_s * slowness, work_s[rank])
-        seconds = own_s + (work_s[rank] - own_s) / (1 + _COPY_A_USE * popularity)
+        seconds = own_s + (work_s[rank] - own_s) / (1 + COPY_A_USE * popularity)
         parts[WAIT, rank], parts[PREFILL, rank] = ahead[LEFT_S, rank], seconds
         parts[DELAY, rank] = seconds / slowness * _DELAY_A_PREFILL
         if table[GROUP, rank] != INDEPENDENT:
@@ -149,7 +149,7 @@ def price_decode(
         parts[DECODE, rank] = steps * (constants[STEP_S] + slowest_s[leader] + longer_s) * slowness
         parts[STALLING, rank] = steps * longer_s * running[leader] * slowness * _LONGER_FOR_OTHERS
         parts[DELAY, rank] = steps * with_s * _LEVEL * slowness + _HOME * transfer_s[rank]
-        fullness = max(kv_usage[rank] - _FULL_FROM, 0.0) / (1 - _FULL_FROM)
+        fullness = max(kv_usage[rank] - FULL_FROM, 0.0) / (1 - FULL_FROM)
         parts[MEMORY, rank] = parts[DECODE, rank] * fullness**2
     return parts
 

@@ -7,6 +7,7 @@ import pytest
 
 from adp_policies.loads import REQUESTS
 from adp_router.config.arms import CONTROL
+from adp_router.dispatch.eligibility import arm_of
 from adp_router.fleet.health import Outage
 from adp_router.fleet.ranks import GONE
 from adp_router.messages.results import Usage
@@ -106,7 +107,7 @@ class Walk(Bench):
         assert len(waiting) + len(leased) == len(self.open)
         assert set(waiting) | leased == set(self.open)
         assert self.fleet.own[:, REQUESTS].sum() == sum(job.lease.rank.index != GONE for job in leased)
-        assert all(self.now_s <= job.arrived_s + self.dispatcher.policy_of(job).max_hold for job in waiting.holds)
+        assert all(self.now_s <= job.arrived_s + arm_of(self.fleet, job).policy.max_hold for job in waiting.holds)
         for working_set in waiting.working_sets.values():
             assert working_set.seated_tokens == sum(working_set._seats.values())
             for job in working_set.waiting:

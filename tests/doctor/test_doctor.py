@@ -184,7 +184,7 @@ async def test_an_engine_that_announces_no_events_fails_only_where_they_are_aske
 
 
 async def test_a_replay_socket_that_does_not_answer_fails(doctor, engine, monkeypatch):
-    monkeypatch.setattr("adp_router.engines.zmq_feed._REPLAY_TIMEOUT_S", 0.1)
+    monkeypatch.setattr("adp_router.engines.zmq_replay._REPLAY_TIMEOUT_S", 0.1)
     async with Publisher() as other, hop(engine.url, hidden=["/metrics", "/kv_event_sources"]) as one_rank:
         findings = await doctor(
             {"url": one_rank.url, "cache": {"address": engine.events_address, "replay": other.address}}

@@ -5,8 +5,8 @@ import asyncio
 import pytest
 import zmq
 
-from adp_router.engines import client, zmq_feed
-from adp_router.engines.zmq_inbox import MAX_QUEUED_BATCHES, open_socket, receive
+from adp_router.engines import client, zmq_feed, zmq_replay
+from adp_router.engines.zmq_replay import MAX_QUEUED_BATCHES, open_socket, receive
 from tests.engines import test_trtllm as trtllm
 from tests.engines.test_feeds import HOT, following, is_partial
 from tests.support.mirrors import matches, outcomes, until_matches, until_ranks
@@ -30,7 +30,7 @@ def test_a_replay_socket_that_is_not_read_takes_in_only_a_few_batches():
 @pytest.mark.parametrize("kept", [slice(0), slice(-1, None), slice(8, None)], ids=["no end", "only the end", "a hole"])
 async def test_a_replay_that_overflows_the_engines_socket_is_asked_for_again(monkeypatch, kept):
     monkeypatch.setattr(zmq_feed, "_SURE_BATCHES", 3)
-    monkeypatch.setattr(zmq_feed, "_REPLAY_PAUSE_S", 0.01)
+    monkeypatch.setattr(zmq_replay, "_REPLAY_PAUSE_S", 0.01)
 
     class Overflowing(Publisher):
         async def answer_replay(self, first):
@@ -52,7 +52,7 @@ async def test_a_mirror_is_not_trusted_after_a_break_that_replay_does_not_answer
     async with Publisher() as rank, following(rank) as router:
         await rank.publish(stored(HOT))
         await until_matches(router, HOT, [48])
-        monkeypatch.setattr(zmq_feed, "_REPLAY_TIMEOUT_S", 0.01)
+        monkeypatch.setattr(zmq_replay, "_REPLAY_TIMEOUT_S", 0.01)
         rank.answer_replay = lambda first: asyncio.sleep(0, [])
         await rank.close()
         await rank.start()

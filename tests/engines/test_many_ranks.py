@@ -11,7 +11,7 @@ from adp_router.cache.keys import Prompt, Scope
 from adp_router.config.schema import MAX_RANKS
 from adp_router.doctor.cache_observers import Subscription, await_matches, silent_replays
 from adp_router.engines.addresses import EventSource
-from adp_router.engines.zmq_inbox import open_context
+from adp_router.engines.zmq_replay import open_context
 from tests.support.mirrors import outcomes, until_matches, until_ranks
 from tests.support.processes import serving
 from tests.support.publishers import Publisher, stored

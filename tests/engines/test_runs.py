@@ -9,7 +9,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from adp_router.cache.keys import NO_LOOKAHEAD, Lookahead, Scope, block_keys
+from adp_router.cache.kernels import chain
+from adp_router.cache.keys import NO_LOOKAHEAD, Lookahead, Scope
 from adp_router.cache.mirror import Mirror
 from adp_router.cache.table import BYTES_PER_BLOCK, BlockTable
 from adp_router.engines import events as decoding
@@ -18,7 +19,7 @@ from adp_router.engines.addresses import EventSource
 from adp_router.engines.events import alias_of, extra_hash
 from adp_router.engines.feed import Sink
 from adp_router.engines.zmq_feed import ZmqFeed
-from adp_router.engines.zmq_inbox import Context
+from adp_router.engines.zmq_replay import Context
 from tests.engines.raw_publisher import RawPublisher, message
 from tests.engines.test_events import as_release
 from tests.support.publishers import batch
@@ -72,7 +73,8 @@ class Plain:
         for block, item in enumerate(media):
             own = np.array(tokens[block * size : (block + 1) * size + ahead], np.uint32)
             seed = key ^ (extra_hash([item]) if item else 0)
-            keys.append(key := int(block_keys(own, seed, size, ahead, is_root=is_root and not block)[0]))
+            fresh = own if is_root and not block else own[ahead:]  # its parent's key covers the others
+            keys.append(key := int(chain(fresh, seed, len(fresh))[0]))
         is_hit = is_root and key_of(self.table, self.lane, aliases[0]) is not None
         count_copies = not is_hit or (self.has_draft_model and not ahead)
         grow(self.table, self.lane, parent, *np.array([keys, aliases], np.uint64), count_copies=count_copies)

@@ -2,9 +2,12 @@
 
 import asyncio
 import socket
+import struct
+import threading
 from contextlib import ExitStack, asynccontextmanager, closing, suppress
 
 import pytest
+import uvloop
 import zmq
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -40,9 +43,10 @@ def heard(*pieces):
 
 def test_messages_are_the_same_at_every_split():
     stream = HANDSHAKE + numbered(0) + numbered(1, b"x" * 300) + PING + numbered(2, b"") + numbered(7)
+    stream += frame(1, b"kv") + PING + frame(1, (8).to_bytes(8)) + PING + frame(0, b"amid heartbeats")
     stream += message(b"alone") + message(b"kv", b"short", b"a") + numbered(2**63) + numbered(0)
     stream += message((1).to_bytes(8), b"no topic") + numbered(2**63 - 1) + numbered(2**63)
-    expected = [Link.UP, (0, b"batch"), (1, b"x" * 300), (2, b""), (7, b"batch")]
+    expected = [Link.UP, (0, b"batch"), (1, b"x" * 300), (2, b""), (7, b"batch"), (8, b"amid heartbeats")]
     expected += [(UNNUMBERED, payload) for payload in (b"alone", b"a", b"batch")]
     expected += [(0, b"batch"), (1, b"no topic"), (2**63 - 1, b"batch"), (UNNUMBERED, b"batch")]
     splits = [(stream[:cut], stream[cut:]) for cut in range(len(stream))] + [[bytes([byte]) for byte in stream]]
@@ -67,7 +71,7 @@ REFUSED = {
     "the largest size": HANDSHAKE + b"\x02" + b"\xff" * 8,
     "a huge command": HANDSHAKE + b"\x06" + (2**20).to_bytes(8),
     "endless frames": HANDSHAKE + frame(1, b"") * 100,
-    "a command amid a message": HANDSHAKE + frame(1, b"kv") + PING,
+    "a command amid a long message": HANDSHAKE + frame(1, bytes(2**16)) + PING,
 }
 
 
@@ -129,6 +133,42 @@ async def test_a_peer_that_breaks_the_protocol_keeps_its_earlier_batches_and_is_
             await until(lambda: Link.DOWN in news)
             await engine.subscribed()
             assert news == [Link.UP, (0, b"batch"), Link.DOWN, Link.UP]
+
+
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
+def test_a_reset_that_comes_behind_data_is_noticed(run):
+    async def play():
+        with closing(RawPublisher()) as engine:
+            async with subscribing(engine.address) as (_, news):
+                await engine.subscribed()
+                engine.connection.sendall(numbered(0))
+                engine.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                engine.connection.close()
+                await engine.subscribed()
+                return news
+
+    assert run(play()) == [Link.UP, (0, b"batch"), Link.DOWN, Link.UP]
+
+
+async def test_ranks_whose_host_is_slow_to_look_up_hold_up_no_other_lookup(monkeypatch):
+    asked, may_answer, look_up = [], threading.Event(), socket.getaddrinfo
+
+    def slowly(host, *rest, **keys):
+        if host == "slow.invalid":
+            asked.append(host)
+            may_answer.wait(PATIENCE_S)
+            raise socket.gaierror
+        return look_up(host, *rest, **keys)
+
+    monkeypatch.setattr(socket, "getaddrinfo", slowly)
+    with ExitStack() as stack:
+        stack.callback(may_answer.set)
+        for rank in range(64):
+            stack.enter_context(closing(Subscriber(f"tcp://slow.invalid:{5557 + rank}", None, bind=False)))
+        await until(lambda: asked)
+        assert await asyncio.get_running_loop().getaddrinfo("localhost", 80)
+        assert len(asked) == 1
+    await asyncio.wrap_future(zmq_subscriber._RESOLVER.submit(int))  # no lookup may outlast the patch
 
 
 async def test_a_peer_that_stays_silent_is_left_and_called_again(monkeypatch):

@@ -14,10 +14,11 @@ from adp_router.config.tenants import Allowance
 from adp_router.messages.errors import RefusedError
 from adp_router.probe import frames, json_form
 from adp_router.request import bodies
+from adp_router.request.hidden_usage import UsageRemover, ask_for_usage
 from adp_router.request.isolation import STEERING_FIELDS, confine_body
 from adp_router.request.responses import Sealer
 from adp_router.request.tenants import Tenant
-from adp_router.request.usage import UsageRemover, UsageScanner, ask_for_usage
+from adp_router.request.usage import UsageScanner
 from tests.support.routers import running
 from tests.support.stubs import RawStub, usage
 from tests.support.waiting import until

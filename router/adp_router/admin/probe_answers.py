@@ -15,7 +15,6 @@ from adp_router.fleet.ranks import MIN_MATCH_BLOCK_SIZE
 from adp_router.messages.table import RankTable
 from adp_router.probe import frames
 
-_LARGEST = 2**31 - 1
 _FIRST_LOAD = frames.LOAD.start
 
 
@@ -63,5 +62,5 @@ def _fill(
         answer[rank, frames.PENDING] = expected[rank] if expected[rank] > matched[rank] else 0
         answer[rank, frames.FLAGS] = frames.ANSWERED | frames.HAS_LOAD | (0 if available[rank] else frames.DOWN)
         for column in range(load.shape[1]):
-            answer[rank, _FIRST_LOAD + column] = min(load[rank, column], _LARGEST)
+            answer[rank, _FIRST_LOAD + column] = min(load[rank, column], frames.LARGEST)
         answer[rank, frames.KV_USAGE] = kv_usage[rank] * frames.KV_USAGE_SCALE

@@ -1,6 +1,6 @@
 """The block table's kernels. They share one module because numba's disk cache does not notice edits in other files.
 
-Every kernel has an explicit signature, so it is compiled at import and no request ever waits for the compiler.
+Those that Python calls have a signature, so they are compiled at import and no request ever waits for the compiler.
 
 The block table holds entries for many *lanes* (one rank's mirror, say) in one array. An entry is found through two
 chained hash indexes, by our key and by the engine's alias for it, and is on its lane's list from oldest to newest.
@@ -16,7 +16,7 @@ import numpy as np
 from numba import types
 from numpy.typing import NDArray
 
-from adp_policies.compiled import kernel
+from adp_policies.compiled import INTS, kernel
 
 ENTRY = np.dtype(
     [
@@ -53,7 +53,6 @@ _LAST_STAMP = 2**31 - 1
 
 TOKENS = types.Array(types.uint32, 1, "A", readonly=True)
 KEYS = types.Array(types.uint64, 1, "A", readonly=True)
-INTS = types.Array(types.int64, 1, "A", readonly=True)
 _ROWS = types.Array(types.uint64, 2, "A", readonly=True)
 _TABLE = (numba.from_dtype(ENTRY)[::1], types.int32[:, ::1], numba.from_dtype(LANE)[::1])
 
@@ -309,7 +308,7 @@ def remove(entries: Records, heads: Heads, lanes: Records, lane: int, aliases: K
 
 @kernel()
 def _event_keys(events: Rows, number: int, parent: int, blocks: int, tokens: NDArray[np.uint32], extras: Rows) -> Keys:
-    """As `keys.block_keys`, but a block's extra goes in before its tokens."""
+    """As `Prompt.keys`, but a block's extra goes in before its tokens."""
     size, ahead = int(np.int64(events[number, BLOCK_SIZE])), int(np.int64(events[number, AHEAD]))
     keys, state = np.zeros(blocks, np.uint64), np.uint64(parent)
     for extra in range(np.searchsorted(extras[:, 0], np.uint64(number)), len(extras)):

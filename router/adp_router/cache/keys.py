@@ -48,11 +48,11 @@ class Lookahead(NamedTuple):
 NO_LOOKAHEAD = Lookahead()
 
 
-def block_keys(tokens: Tokens, parent: int, block_size: int, lookahead_tokens: int, *, is_root: bool) -> Keys:
-    """A key covers its block and the tokens that are read beyond it. So a parent's key covers the first of `tokens`."""
+def _block_keys(tokens: Tokens, parent: int, block_size: int, lookahead_tokens: int) -> Keys:
+    """A key covers its block and the tokens that are read beyond it."""
     if not lookahead_tokens:
         return chain(tokens, parent, block_size)
-    if is_root and len(tokens) >= lookahead_tokens:
+    if len(tokens) >= lookahead_tokens:
         parent = int(chain(tokens[:lookahead_tokens], parent, lookahead_tokens)[0])
     return chain(tokens[lookahead_tokens:], parent, block_size)
 
@@ -132,7 +132,7 @@ class Prompt:
         if len(tokens) < block_size:
             return NO_KEYS
         root = _root_key(model, self.scope.adapter, self.scope.salt)
-        return block_keys(tokens, root, block_size, lookahead.tokens, is_root=True)
+        return _block_keys(tokens, root, block_size, lookahead.tokens)
 
 
 @lru_cache(32)

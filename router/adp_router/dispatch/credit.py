@@ -62,7 +62,7 @@ def predict_states(fleet: Fleet, job: Job, lease: Lease, cached_tokens: int | No
     if states is None or lease.resume is None or not job.is_pinned:
         return
     prompt = job.prompt
-    keys = prompt.keys(fleet.match_block_size, fleet.key_model(prompt.scope))
+    keys = fleet.keys_of(prompt)
     if cached_tokens is None:
         states.learn(keys, fleet.match_block_size, lease.resume, prompt.length)
     else:

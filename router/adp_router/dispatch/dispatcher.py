@@ -12,7 +12,6 @@ from adp_policies import BoolArray, FloatArray, IntArray, Ranks, Request
 from adp_policies.latency import LatencyModel
 from adp_policies.legs import Leg
 from adp_policies.loads import REQUESTS
-from adp_policies.spec import PolicySpec
 from adp_policies.verdicts import Verdict
 from adp_router.config.arms import CONTROL
 from adp_router.config.transfer import Role
@@ -26,7 +25,7 @@ from adp_router.dispatch.leases import Leases
 from adp_router.dispatch.pairs import open_way
 from adp_router.dispatch.placers import Onlooker, Placer
 from adp_router.dispatch.popularity import Popularity
-from adp_router.dispatch.split_binding import Batch, SplitBinder, View
+from adp_router.dispatch.split_binding import Assessed, SplitBinder, View
 from adp_router.dispatch.trail import Trail
 from adp_router.dispatch.unanswered import Unanswered
 from adp_router.dispatch.waiting import Waiting
@@ -90,9 +89,6 @@ class Dispatcher:
 
     def demanded_ranks(self, now_s: float) -> dict[Role, float]:
         return self.demand.ranks(len(self.waiting) - len(self.waiting.holds), now_s)
-
-    def policy_of(self, job: Job) -> PolicySpec:
-        return self._placer_of(job).spec
 
     def max_hold_s(self, job: Job, work_s: float) -> float:
         """How long after its arrival a job with this much prefill may be held for a wave, here or by a sidecar."""
@@ -291,7 +287,7 @@ class Dispatcher:
             return self._place(placer, batch, view, now_s)
         return self._split_binder.bind(split, placer, batch, view, now_s)
 
-    def _place(self, placer: Placer, batch: Batch, view: View, now_s: float) -> list[Job]:
+    def _place(self, placer: Placer, batch: Assessed, view: View, now_s: float) -> list[Job]:
         if not batch:
             return []
         if len(batch) == 1 and self._onlooker is None:
@@ -344,7 +340,7 @@ class Dispatcher:
         best = int(scored.argmax())
         if job.popularity is not None:
             request.popularity = job.popularity
-        elif job.front is None:  # which has priced it already
+        elif job.front is None or job.may_pair or not job.strict:  # else nothing is left to choose
             size, matched, held = self.fleet.match_block_size, found.matched.item(best), scored.item(best)
             length = job.prompt.length
             request.popularity = self._popularity.of(found.keys, size, length, matched, held, counts=is_first)

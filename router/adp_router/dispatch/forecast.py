@@ -251,10 +251,10 @@ class Forecast:
         uncached = float(lease.uncached_tokens)
         if job.leg is Leg.DECODE:
             uncached = 1.0
-        elif usage.cached_tokens is not None and usage.prompt_tokens:
-            if lease.may_load and usage.cached_tokens > lease.expected_tokens:
+        elif (cached := usage.cached_of(length)) is not None:
+            if lease.may_load and cached > lease.expected_tokens:
                 lease.runs_alone = False  # its time went partly into loading, and so tells no speed
-            uncached = max(length * (1 - usage.cached_tokens / usage.prompt_tokens), 1.0)
+            uncached = max(length - cached, 1.0)
         prefill = 1.0, uncached, uncached * (length - uncached / 2)
         own, foreign = self._fleet.own[index].tolist(), self._fleet.foreign[index].tolist()
         requests, context = own[REQUESTS] + foreign[REQUESTS], own[CONTEXT] + foreign[CONTEXT]

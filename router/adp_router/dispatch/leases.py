@@ -175,8 +175,7 @@ class Leases:
             learning.learn(fleet, rank, prompt)  # the engine made other tokens of it, so no report will match ours
         if (lease.stamps is None and lease.resume is None) or usage.cached_tokens is None or not job.is_pinned:
             return
-        scale = prompt.length / usage.prompt_tokens if usage.prompt_tokens else 1  # stand-ins count differently
-        cached = round(usage.cached_tokens * scale)
+        cached = round(usage.cached_of(prompt.length) or usage.cached_tokens)
         if lease.resume is not None:
             predict_states(fleet, job, lease, cached)
         if lease.stamps is not None and (lease.resume is None or cached >= lease.matched_tokens):  # or a state is gone

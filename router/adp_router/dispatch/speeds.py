@@ -13,7 +13,7 @@ import numpy as np
 from numba import types
 
 from adp_policies import FloatArray
-from adp_policies.compiled import kernel
+from adp_policies.compiled import ROW, TABLE, kernel
 from adp_policies.kernels import (
     ATTENTION_S,
     CONTEXT_S,
@@ -41,9 +41,6 @@ _LEAST_S = 2e-6
 _PROPORTION = 4.0
 _ATTENTION_PROPORTION = 32.0  # models differ far more in this: for DeepSeek-V3 it is about ten times the prior's
 _HALF_LIFE_A_RANK = 32
-
-_TABLE = types.float64[:, ::1]
-_FLOATS = types.float64[::1]
 
 
 @kernel()
@@ -75,14 +72,14 @@ def _learn_pool(constants: FloatArray, samples: FloatArray, shares: FloatArray, 
     _keep_in_proportion(constants, CONTEXT_S, STEP_S, _PROPORTION)
 
 
-@kernel(_TABLE, _TABLE)
+@kernel(TABLE, TABLE)
 def publish(table: FloatArray, errors: FloatArray) -> None:
     for row in (PREFILL_SLOWNESS, DECODE_SLOWNESS):
         for rank in range(table.shape[1]):
             table[row, rank] = _slowness(errors[row, rank])
 
 
-@kernel(_TABLE, _FLOATS, _TABLE, _FLOATS, types.int64, types.UniTuple(types.float64, _TERMS), types.float64)
+@kernel(TABLE, ROW, TABLE, ROW, types.int64, types.UniTuple(types.float64, _TERMS), types.float64)
 def learn(
     table: FloatArray,
     constants: FloatArray,
@@ -135,7 +132,7 @@ class Speeds:
         self._placed = 0
 
     def forget_a_little(self, table: FloatArray) -> None:
-        """Call this for each request. A slow rank that gets none is in time tried again."""
+        """Call this as often as requests are learned from. A slow rank that gets none is in time tried again."""
         self._placed += 1
         if self._placed >= table.shape[1]:
             self._placed = 0

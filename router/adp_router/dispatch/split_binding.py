@@ -17,7 +17,7 @@ from adp_router.fleet.fleet import Fleet
 from adp_router.fleet.matching import Match
 from adp_router.fleet.roles import Split
 
-Batch = list[tuple[Job, Match, Request]]
+Assessed = list[tuple[Job, Match, Request]]
 View = Callable[[], Ranks]
 
 
@@ -29,10 +29,10 @@ class SplitBinder:
     waiting: Admission
     rng: Random
     wave_limit_s: Callable[[Job, FloatArray], float]
-    place: Callable[[Placer, Batch, View, float], list[Job]]
+    place: Callable[[Placer, Assessed, View, float], list[Job]]
     carry_out: Callable[[Job, Match, Verdict, float], None]
 
-    def bind(self, split: Split, placer: Placer, batch: Batch, view: View, now_s: float) -> list[Job]:
+    def bind(self, split: Split, placer: Placer, batch: Assessed, view: View, now_s: float) -> list[Job]:
         placed, prefills = [], []
         for entry in batch:
             job, found, request = entry

@@ -72,7 +72,7 @@ class WorkingSet:
     def admits(self, job: Job, request: Request, ranks: BoolArray, latency: LatencyModel, now_s: float) -> bool:
         """Call this once for a job, with the ranks that it may use. If not, the job waits here."""
         fleet, prompt = self._fleet, job.prompt
-        keys = prompt.keys(fleet.match_block_size, fleet.key_model(prompt.scope))
+        keys = fleet.keys_of(prompt)
         session, repeated = self._sessions.take_turn(job.conversation, keys, fleet.match_block_size, prompt.length)
         self._free_silent_seats(now_s)
         if session.replied_s is not None and not session.running:
@@ -202,7 +202,7 @@ class WorkingSet:
 
 def _unforeseen_loss(job: Job, lease: Lease, usage: Usage | None) -> float:
     """Where a rank's cache is only guessed at, the engine's count is all that shows an eviction."""
-    if usage is None or usage.cached_tokens is None or not (usage.prompt_tokens and lease.expected_tokens):
+    if usage is None or (cached := usage.cached_of(job.prompt.length)) is None or not lease.expected_tokens:
         return 0.0
-    lost = 1 - usage.cached_tokens / usage.prompt_tokens * job.prompt.length / lease.expected_tokens
+    lost = 1 - cached / lease.expected_tokens
     return lost if lost >= _EVICTED_SHARE and job.is_pinned and lease.rank.is_guessed else 0.0

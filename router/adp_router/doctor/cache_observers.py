@@ -15,8 +15,8 @@ from adp_router.cache.table import BlockTable
 from adp_router.engines.addresses import EventSource
 from adp_router.engines.client import CallError, Client
 from adp_router.engines.feed import Sink
-from adp_router.engines.zmq_feed import ZmqFeed, replay
-from adp_router.engines.zmq_inbox import open_context
+from adp_router.engines.zmq_feed import ZmqFeed
+from adp_router.engines.zmq_replay import open_context, replay
 from adp_router.probe import frames, json_form
 from adp_router.telemetry.tasks import Tasks
 

@@ -18,7 +18,7 @@ from adp_router.doctor.subject import Subject
 from adp_router.engines.addresses import EventSource
 from adp_router.engines.client import CallError, Client
 from adp_router.engines.shapes import shaped
-from adp_router.engines.zmq_inbox import FILES_FIX
+from adp_router.engines.zmq_replay import FILES_FIX
 from adp_router.fleet.budget import shortfall
 from adp_router.fleet.sources import NODES_FIX, event_sources, missing_nodes
 

@@ -11,7 +11,7 @@ from adp_router.cache.keys import Tokens
 Bytes = NDArray[np.uint8]
 Ints = NDArray[np.int64]
 
-_BYTES = types.Array(types.uint8, 1, "C", readonly=True)
+BYTES = types.Array(types.uint8, 1, "C", readonly=True)
 _FIXARRAY, _ARRAY16, _ARRAY32 = 0x90, 0xDC, 0xDD
 _UINT8, _UINT16, _UINT32, _INT8, _INT64, _NEGATIVE_FIXINT = 0xCC, 0xCD, 0xCE, 0xD0, 0xD3, 0xE0
 _PAIR = _FIXARRAY + 2
@@ -81,7 +81,7 @@ def _read_pairs(data: Bytes, at: int, values: Tokens, filled: int) -> tuple[int,
     return at, pairs + 1
 
 
-@kernel(_BYTES, types.int64)
+@kernel(BYTES, types.int64)
 def unpack_hashes(data: Bytes, arrays: int) -> tuple[Keys, Ints]:
     """The integers of so many arrays in a row, and each one's length. Negative numbers wrap round.
 
@@ -100,7 +100,7 @@ def unpack_hashes(data: Bytes, arrays: int) -> tuple[Keys, Ints]:
     return values[:filled].view(np.uint64), lengths[:arrays]
 
 
-@kernel(_BYTES, INTS, KEYS, types.uint64[:], types.uint64[:])
+@kernel(BYTES, INTS, KEYS, types.uint64[:], types.uint64[:])
 def unpack_tokens(data: Bytes, blocks: Ints, sizes: Keys, reads_last: Keys, ahead: Keys) -> Tokens:
     """The token ids of events in a row. Raises ValueError unless they fill each one's `blocks` of `sizes` tokens.
 

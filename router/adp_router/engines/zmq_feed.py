@@ -9,7 +9,7 @@ or lack its end, and the feed asks again from where it stands.
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import Iterator
 from contextlib import aclosing, contextmanager
 from enum import Enum, auto
 from itertools import chain, islice
@@ -21,14 +21,11 @@ from xxhash import xxh3_64_intdigest
 from adp_router.engines.addresses import EventSource
 from adp_router.engines.events import Decoder
 from adp_router.engines.feed import Feed, Sink
-from adp_router.engines.zmq_inbox import Context, Socket, open_socket, receive, watching
+from adp_router.engines.zmq_replay import END, Context, replay
 from adp_router.engines.zmq_subscriber import Subscriber
 from adp_router.engines.zmtp import UNNUMBERED, Batches, Link
 from adp_router.telemetry.shortage import is_shortage
 
-_END = 2**64 - 1
-_REPLAY_TIMEOUT_S = 2.0
-_REPLAY_PAUSE_S = 0.2  # once a replay has brought something new, asking again is quicker than waiting
 _SURE_BATCHES = 500  # a socket queues 1,000 messages by default, so none of a shorter replay is dropped
 _MAX_REPLAYS = 256  # for one catching up
 _MAX_DIGESTS = 20_000
@@ -205,10 +202,10 @@ class ZmqFeed(Feed):
         async with aclosing(replay(self._context, self.source.replay, unproven.seq if unproven else 0)) as batches:
             async for seq, payload in batches:
                 digest = xxh3_64_intdigest(payload)
-                if unproven is not None and (seq == _END or (seq == unproven.seq and digest != unproven.digest)):
+                if unproven is not None and (seq == END or (seq == unproven.seq and digest != unproven.digest)):
                     return _Replayed.ANOTHER_ENGINE
                 unproven = None
-                if seq == _END:
+                if seq == END:
                     if self.position is None:
                         self._vouch()
                     return _Replayed.ALL if taken < _SURE_BATCHES else _Replayed.SOME
@@ -226,32 +223,3 @@ class ZmqFeed(Feed):
         if len(self._replayed) >= _MAX_DIGESTS:
             del self._replayed[next(iter(self._replayed))]
         self._replayed[seq] = digest
-
-
-async def replay(context: Context, address: str, first_seq: int) -> AsyncGenerator[tuple[int, bytes], None]:
-    """The batches that the engine has kept, and then its end marker. Stops short if the engine falls silent."""
-    with open_socket(context, zmq.DEALER, address) as socket, watching(socket) as has_news:
-        socket.connect(address)
-        socket.send_multipart([b"", first_seq.to_bytes(8, "big")], zmq.NOBLOCK)
-        seq, count = first_seq, 0
-        while seq != _END:
-            timeout_s = _REPLAY_TIMEOUT_S if count < 2 else _REPLAY_PAUSE_S  # the first may be one that we have
-            if (frames := receive(socket) or await _await_message(socket, has_news, timeout_s)) is None:
-                return
-            count += 1
-            *_, number, payload = [b"", *frames]  # some releases send no topic
-            if len(number) != 8:
-                return
-            seq = int.from_bytes(number, "big")
-            yield seq, payload
-
-
-async def _await_message(socket: Socket, has_news: asyncio.Event, timeout_s: float) -> list[bytes] | None:
-    try:
-        async with asyncio.timeout(timeout_s):
-            while (frames := receive(socket)) is None:
-                has_news.clear()
-                await has_news.wait()
-    except TimeoutError:
-        return receive(socket)  # it may be the loop that was late
-    return frames

@@ -6,14 +6,15 @@ Nothing is read until the last read has been taken in. A backlog waits in the ke
 import asyncio
 import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 
 import zmq
 
 from adp_router.engines.addresses import host_and_port, is_ip_address
-from adp_router.engines.zmq_inbox import Context
-from adp_router.engines.zmtp import Batches, Link, ProtocolError, Session
+from adp_router.engines.zmq_replay import Context
+from adp_router.engines.zmtp import NO_BATCHES, Batches, Link, ProtocolError, Session
 
 READ_BYTES = 2**16
 _MAX_PEERS = 16
@@ -22,6 +23,8 @@ _RETRY_S = 0.1
 _RETRIES_APART_S = 0.002
 _TCP_OPTIONS = {"TCP_NODELAY": 1, "TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
 """A subscriber never sends, so nothing but keepalive shows that a node has died."""
+_RESOLVER = ThreadPoolExecutor(1, "adp-event-hosts")
+"""The loop's own threads look up the hosts of requests, which must not wait behind every rank of an unknown host."""
 _last_retry_s = 0.0
 
 
@@ -87,17 +90,18 @@ class Subscriber:
         return self._news
 
     def _read(self, peer: _Peer) -> Batches | Link | None:
-        peer.has_data = False
+        """It is called until nothing is left: uvloop tells only once of a reset, which may lie behind data."""
         if not peer.is_watched:
             self._watch(peer)
         try:
             data = peer.connection.recv(READ_BYTES)
         except BlockingIOError:
+            peer.has_data = False
             return None
         if not data:
             raise ConnectionResetError
         peer.session.feed(data)
-        return peer.session.read()
+        return peer.session.read() or NO_BATCHES
 
     def _watch(self, peer: _Peer) -> None:
         peer.is_watched = True
@@ -168,8 +172,15 @@ class Subscriber:
                 self._dial_later()
 
         connection.setblocking(False)
-        self._dialling = self._loop.create_task(self._loop.sock_connect(connection, (self._host, self._port)))
+        self._dialling = self._loop.create_task(self._connect(connection))
         self._dialling.add_done_callback(settle)
+
+    async def _connect(self, connection: socket.socket) -> None:
+        host = self._host
+        if not is_ip_address(host):
+            found = await self._loop.run_in_executor(_RESOLVER, socket.getaddrinfo, host, None, self._family)
+            host = str(found[0][4][0])
+        await self._loop.sock_connect(connection, (host, self._port))
 
     def _listen(self, context: Context) -> socket.socket:
         host = "" if self._host == "*" else self._host
@@ -177,8 +188,8 @@ class Subscriber:
             with context.socket(zmq.SUB, socket_class=zmq.Socket) as asked:
                 asked.bind(f"tcp://{host}:*")
                 host = host_and_port(asked.get_string(zmq.LAST_ENDPOINT)).host
-        is_ipv6 = self._family == socket.AF_INET6
-        listener = socket.create_server((host, self._port), family=self._family, dualstack_ipv6=is_ipv6)
+        both = self._family == socket.AF_INET6 and socket.has_dualstack_ipv6()
+        listener = socket.create_server((host, self._port), family=self._family, dualstack_ipv6=both)
         listener.setblocking(False)
         return listener
 

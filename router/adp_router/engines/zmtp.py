@@ -13,6 +13,7 @@ from numba import types
 from numpy.typing import NDArray
 
 from adp_policies.compiled import kernel
+from adp_router.engines.integers import BYTES, Bytes
 
 MAX_BATCH_BYTES = 64 * 2**20
 UNNUMBERED = -1
@@ -28,9 +29,6 @@ _SOCKET_TYPE = b"\x0bSocket-Type"
 _PUBLISHERS = (b"\x00\x00\x00\x03PUB", b"\x00\x00\x00\x04XPUB")
 _SUBSCRIBE_TO_ALL = b"\x00\x01\x01"
 
-Bytes = NDArray[np.uint8]
-_BYTES = types.Array(types.uint8, 1, "C", readonly=True)
-
 
 class ProtocolError(Exception):
     """The peer is no publisher, or has sent too much at once."""
@@ -43,12 +41,16 @@ class Batches(NamedTuple):
     payloads: list[bytes]
 
 
+NO_BATCHES = Batches(UNNUMBERED, [])
+"""Something was read, and there may be more."""
+
+
 class Link(Enum):
     UP = auto()
     DOWN = auto()
 
 
-@kernel(_BYTES, types.int64)
+@kernel(BYTES, types.int64)
 def _frame(data: Bytes, at: int) -> tuple[int, int]:
     """Where its body starts and ends, or else where its header does. Either may be beyond the data."""
     start, size = at + (9 if at < len(data) and data[at] & _LONG else 2), 0
@@ -58,11 +60,12 @@ def _frame(data: Bytes, at: int) -> tuple[int, int]:
     return start, start + size
 
 
-@kernel(_BYTES, types.int64)
-def _scan(data: Bytes, at: int) -> tuple[int, NDArray[np.int64], int]:
+@kernel(BYTES, types.int64)
+def _scan(data: Bytes, at: int) -> tuple[int, NDArray[np.int64], int, int]:
     """The whole messages from `at` on, while their numbers follow on, and up to a command.
 
-    Gives the first number, where each payload starts and ends, and how far the data must reach if there is none.
+    Gives the first number, and where each payload starts and ends. With none, it also matters where the frame starts
+    and ends at which it has stopped.
     """
     bounds = np.empty(2 * _BATCHES_AT_ONCE, np.int64)
     first, seq, count, frames, began, end = UNNUMBERED, UNNUMBERED, 0, 0, at, at
@@ -87,7 +90,7 @@ def _scan(data: Bytes, at: int) -> tuple[int, NDArray[np.int64], int]:
             bounds[2 * count], bounds[2 * count + 1] = start, end
             seq, count, frames, began = UNNUMBERED, count + 1, 0, end
         at = end
-    return first, bounds[: 2 * count], end
+    return first, bounds[: 2 * count], at, end
 
 
 class Session:
@@ -126,15 +129,19 @@ class Session:
             return self._read_command()
         if not self.is_up:
             raise ProtocolError
-        seq, found, end = _scan(np.frombuffer(data, np.uint8), at)
+        seq, found, stop, end = _scan(np.frombuffer(data, np.uint8), at)
         if bounds := found.tolist():
             self._at = bounds[-1]
-            return Batches(seq, [data[start:stop] for start, stop in zip(bounds[::2], bounds[1::2], strict=True)])
+            return Batches(seq, [data[start:until] for start, until in zip(bounds[::2], bounds[1::2], strict=True)])
+        if end <= len(data) and data[stop] & _COMMAND and end - at <= _MAX_COMMAND_BYTES:
+            # libzmq may send a heartbeat between the frames of a message. Put first, it is read like any other.
+            self._data, self._at = b"".join((data[stop:end], data[at:stop], data[end:])), 0
+            return self._read_command()
         self._wait_for(end, MAX_BATCH_BYTES)
         return None
 
     def _wait_for(self, end: int, most_bytes: int) -> None:
-        if end - self._at > most_bytes or end <= len(self._data):  # the latter is a command amid a message
+        if end - self._at > most_bytes or end <= len(self._data):
             raise ProtocolError
         self._unfinished += memoryview(self._data)[self._at :]
         self._missing = end - len(self._data)
@@ -157,7 +164,7 @@ class Session:
         if self.is_up:
             if command.startswith(_PING):
                 self._command(_PONG + command[len(_PING) + 2 :][:16])  # its context, after its time to live
-            return Batches(UNNUMBERED, [])
+            return NO_BATCHES
         if not command.startswith(_READY) or not command.partition(_SOCKET_TYPE)[2].startswith(_PUBLISHERS):
             raise ProtocolError
         self._send(_SUBSCRIBE_TO_ALL)

@@ -20,7 +20,7 @@ from adp_router.engines.feed import Feed, Sink
 from adp_router.engines.nodes import Nodes
 from adp_router.engines.trtllm import PolledFeed
 from adp_router.engines.zmq_feed import Position, ZmqFeed
-from adp_router.engines.zmq_inbox import FILES_FIX, Context
+from adp_router.engines.zmq_replay import FILES_FIX, Context
 from adp_router.fleet import snapshots
 from adp_router.fleet.fleet import Fleet
 from adp_router.fleet.ranks import GONE, Endpoint, Rank

@@ -8,7 +8,8 @@ import numpy as np
 
 from adp_policies import BoolArray, FloatArray, IntArray
 from adp_policies.loads import LOAD_NAMES
-from adp_router.cache.keys import Scope
+from adp_router.cache.kernels import Keys
+from adp_router.cache.keys import Prompt, Scope
 from adp_router.cache.mirror import MatchRule, Mirror
 from adp_router.cache.table import NO_LANE, BlockTable
 from adp_router.config.schema import MAX_RANKS, EndpointConfig, PoolConfig
@@ -119,6 +120,10 @@ class Fleet:
 
     def key_model(self, scope: Scope) -> str:
         return scope.model if self.fixed_model is None else self.fixed_model
+
+    def keys_of(self, prompt: Prompt) -> Keys:
+        """Those under which it is learned and pending."""
+        return prompt.keys(self.match_block_size, self.key_model(prompt.scope))
 
     def refresh(self) -> None:
         self.arms = lay_out_arms(self.config, self.ranks)

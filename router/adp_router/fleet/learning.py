@@ -19,14 +19,14 @@ _MIN_PROMPTS = 16
 
 def learn(fleet: Fleet, rank: Rank, prompt: Prompt) -> Stamps:
     """Note that the rank has prefilled the prompt. The stamps say when each block was last used before."""
-    return fleet.table.touch(rank.learned_lane, prompt.keys(fleet.match_block_size, fleet.key_model(prompt.scope)))
+    return fleet.table.touch(rank.learned_lane, fleet.keys_of(prompt))
 
 
 def pin(fleet: Fleet, rank: Rank, prompt: Prompt) -> Keys | None:
     """Keep a learned prompt for as long as it runs, as the engine does. Gives the keys to unpin, if it could go."""
     if not rank.capacity_tokens:
         return None
-    keys = prompt.keys(fleet.match_block_size, fleet.key_model(prompt.scope))
+    keys = fleet.keys_of(prompt)
     fleet.table.pin(rank.learned_lane, keys)
     return keys
 

@@ -33,7 +33,7 @@ class Shortlist:
         if len(candidates) <= fleet.config.max_probes:
             return usable
         count = (fleet.config.max_probes - _SPARES) // len(_DEPTHS_TOKENS)
-        keys = prompt.keys(fleet.match_block_size, fleet.key_model(prompt.scope))
+        keys = fleet.keys_of(prompt)
         depths = [
             blocks - 1 for tokens in _DEPTHS_TOKENS if (blocks := -(-tokens // fleet.match_block_size)) <= len(keys)
         ]

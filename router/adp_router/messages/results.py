@@ -118,6 +118,12 @@ class Usage(NamedTuple):
     events: int | None = None
     """Of a stream that told no counts: about one for each token."""
 
+    def cached_of(self, length: int) -> float | None:
+        """The cached part of a prompt of our own `length`, which differs from the engine's where it has stand-ins."""
+        if self.cached_tokens is None or not self.prompt_tokens:
+            return None
+        return self.cached_tokens * length / self.prompt_tokens
+
 
 class Outcome(Struct, gc=False):
     """What the scheduler is told of an attempt."""

@@ -57,7 +57,7 @@ class RequestTelemetry:
         self.workers[number] = WorkerMemory(token_cache_bytes, buffered_bytes)
 
     def reloaded(self, *, was_refused: bool) -> None:
-        self.metrics.reloads("refused" if was_refused else "applied").value += 1
+        self.metrics.reloads("refused" if was_refused else "applied").inc()
         self.last_reload_was_refused = was_refused
 
     def prune(self, pools: Sequence[Dispatcher]) -> None:

@@ -31,6 +31,7 @@ FIELDS = 8
 ROW_BYTES = 4 * FIELDS
 ANSWERED, DOWN, HAS_LOAD, COUNTS_ASKER = 1, 2, 4, 8
 KV_USAGE_SCALE = 1_000_000
+LARGEST = 2**31 - 1
 
 _HEAD = struct.Struct("<IB")
 _QUERY = struct.Struct("<QI4x")

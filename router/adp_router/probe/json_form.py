@@ -21,7 +21,6 @@ from adp_router.probe import frames
 ROUTE = "/v1/probe"
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]
-_LARGEST = 2**31 - 1
 _reuse_of = attrgetter(*REUSE_NAMES)
 
 
@@ -126,10 +125,10 @@ def read_answer(answer: object, on_reuse: Callable[[IntArray], None] | None = No
             flags |= frames.HAS_LOAD
         usage = rank.kv_usage if rank.kv_usage is not None and rank.kv_usage > 0 else 0
         row = rank.matched_tokens, rank.pending_tokens, flags, *load, int(min(usage, 1) * frames.KV_USAGE_SCALE)
-        rows[rank.rank] = [min(value or 0, _LARGEST) for value in row]
+        rows[rank.rank] = [min(value or 0, frames.LARGEST) for value in row]
     if on_reuse is not None and any(map(any, map(_reuse_of, ranks))):
         reuse = np.zeros((len(REUSE_NAMES), len(rows)), np.int64)
         for rank in ranks:
-            reuse[:, rank.rank] = [min(value or 0, _LARGEST) for value in _reuse_of(rank)]
+            reuse[:, rank.rank] = [min(value or 0, frames.LARGEST) for value in _reuse_of(rank)]
         on_reuse(reuse)
     return rows.tobytes()

@@ -200,28 +200,22 @@ class Prober:
 
     def _deliver(self, target: Target, ticket: int, queries: int, rows: bytes | str) -> None:
         """One reply may span several rounds, of which the first may be over."""
-        round_ = self._open.get(ticket)
-        is_all = round_ is not None and round_.first_ticket == ticket and round_.due.get(target) == queries
-        if round_ is not None and is_all and type(rows) is bytes:
-            round_.take(target, 0, queries, rows)
-            del round_.due[target]
-            if not round_.due:
-                self._finish(round_)
-            return
         size = len(rows) // queries
-        while queries:
+        while True:
             round_, taken = self._open.get(ticket), 1
             if round_ is not None and target in round_.due:
                 at = ticket - round_.first_ticket
-                taken = min(queries, len(round_.prompts) - at)
+                taken = queries if at + queries <= round_.queries else round_.queries - at
                 if isinstance(rows, str):
                     self._count_failure(round_, target, rows, taken)
                 else:
-                    round_.take(target, at, taken, rows[: taken * size])
+                    round_.take(target, at, taken, rows if taken == queries else rows[: taken * size])
                 if (owed := round_.due.pop(target) - taken) > 0:
                     round_.due[target] = owed
                 elif not round_.due:
                     self._finish(round_)
+            if taken == queries:
+                return
             ticket, queries, rows = ticket + taken, queries - taken, rows[taken * size :]
 
     def _deliver_reuse(self, target: Target, ticket: int, reuse: IntArray) -> None:
@@ -233,7 +227,7 @@ class Prober:
         if round_.timer is not None:
             round_.timer.cancel()
             round_.timer = None
-            for at in range(len(round_.prompts)):
+            for at in range(round_.queries):
                 del self._open[round_.first_ticket + at]
         is_current = round_.row_layout.layout == self._fleet.layout
         reports = round_.complete(self._reports(round_)) if is_current else [None] * len(round_.futures)

@@ -13,11 +13,11 @@ from adp_router.peer.headers import FromPeer
 from adp_router.prompts.apis import Api
 from adp_router.request.buffers import BodyReservation
 from adp_router.request.headers import Headers, RawHeaders
+from adp_router.request.hidden_usage import UsageRemover
 from adp_router.request.responses import Sealer, StoredSealer
 from adp_router.request.rewriting import Rewriter
 from adp_router.request.routes import Route
 from adp_router.request.tenants import Origin, Tenant
-from adp_router.request.usage import UsageRemover
 
 if TYPE_CHECKING:
     from adp_router.request.spans import RequestSpans

@@ -65,9 +65,9 @@ def _kind_of(name: bytes) -> tuple[bytes, bool, bool]:
     return key, key in _READ or key.startswith(OURS), key not in _DROPPED and not key.startswith(OURS)
 
 
-def named_by_connection(value: bytes | None) -> frozenset[bytes]:
+def named_by_connection(value: bytes) -> frozenset[bytes]:
     """The further headers that a `Connection` header marks as meant for this hop alone."""
-    if value is None or value in (b"keep-alive", b"close"):
+    if value in (b"keep-alive", b"close"):
         return frozenset()
     return frozenset(name.strip() for name in value.lower().split(b","))
 

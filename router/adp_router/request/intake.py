@@ -30,11 +30,11 @@ from adp_router.request.headers import (
     sort_headers,
     values_of,
 )
+from adp_router.request.hidden_usage import ask_for_usage
 from adp_router.request.routes import Routes, Tenancy, Way
 from adp_router.request.splitting import check_form, prepare_split
 from adp_router.request.tenants import Tenant, Tenants
 from adp_router.request.turns import turns_of
-from adp_router.request.usage import ask_for_usage
 from adp_router.telemetry.logs import clip
 
 _BYTES_PER_TOKEN = 4
@@ -55,7 +55,7 @@ class Intake:
         self._peer_tokens = peer_tokens
         self._pools = {pool.name: pool for pool in config.pools}
         self._dialects = {pool.name: pool.dialect for pool in config.pools}
-        self._split_pools = {pool.name for pool in config.pools if pool.arms and pool.time_slices is None}
+        self._pools_with_arms = {pool.name for pool in config.pools if pool.arms and pool.time_slices is None}
         self._strict_pools = {
             pool.name
             for pool in config.pools
@@ -199,7 +199,7 @@ class Intake:
             wanted.barred_engines = self._barred[record.route]
         if context.headers.read or "conversation_params" in fields or self._dialects[model.pool] == "trtllm":
             self._steer(wanted, fields, context.headers)
-        if model.pool in self._split_pools and wanted.conversation is None:
+        if model.pool in self._pools_with_arms and wanted.conversation is None:
             wanted.turns = turns_of(fields, prompt.scope)
         context.wanted, protocol = wanted, self._protocol_of(model.pool)
         if protocol is not None and form is not None:

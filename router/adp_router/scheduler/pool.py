@@ -54,7 +54,7 @@ _log = logging.getLogger(__name__)
 _TICK_S = 0.25
 _REFRESH_S = 0.1
 _FIRST_ANSWERS_S = 15.0
-_FIRST_CHECKS_S = 1.0
+FIRST_CHECKS_S = 1.0
 
 
 class Shared(NamedTuple):
@@ -292,7 +292,7 @@ class Pool:
             await asyncio.wait_for(self._discovery.await_first_answers(), _FIRST_ANSWERS_S)
         self._set_endpoints()
         with suppress(TimeoutError):
-            async with asyncio.timeout(_FIRST_CHECKS_S):
+            async with asyncio.timeout(FIRST_CHECKS_S):
                 for monitor in self.monitors:
                     await monitor.has_checked.wait()
         self._is_looking = False

@@ -10,16 +10,15 @@ from adp_router.cache.table import BlockTable
 from adp_router.config.schema import Config
 from adp_router.config.tls import EndpointTls
 from adp_router.engines.client import open_session
-from adp_router.engines.zmq_inbox import open_context
+from adp_router.engines.zmq_replay import open_context
 from adp_router.fleet.budget import BudgetWatch
 from adp_router.messages.catalog import Catalog
 from adp_router.observe.requests import RequestTelemetry
-from adp_router.scheduler.pool import Pool, Shared
+from adp_router.scheduler.pool import FIRST_CHECKS_S, Pool, Shared
 from adp_router.telemetry.tasks import Tasks
 
 Contexts = Mapping[EndpointTls, SSLContext]
 
-_FIRST_CHECKS_S = 1.0
 _RELOAD_CHECKS_S = 3.0
 _BUDGET_INTERVAL_S = 0.25
 
@@ -69,7 +68,7 @@ class Pools:
         self._has_started = True
         for pool in self.pools:
             pool.start()
-        self._first_checks = self._tasks.start(self._await_first_checks(_FIRST_CHECKS_S))
+        self._first_checks = self._tasks.start(self._await_first_checks(FIRST_CHECKS_S))
         self._tasks.keep(self._watch_budget)
         self.telemetry.start(self._tasks, lambda: [pool.dispatcher for pool in self.pools])
 

@@ -9,6 +9,7 @@ from adp_router.dispatch.dispatcher import Dispatcher
 from adp_router.dispatch.jobs import Job
 from adp_router.messages.errors import RefusedError
 from adp_router.probe.prober import Prober
+from adp_router.scheduler.targeting import nowhere
 
 _RECHECK_S = 0.1  # room can also come from load that others report
 
@@ -175,4 +176,4 @@ class Queue:
 def _no_rank(job: Job) -> RefusedError:
     if job.pin is not None and job.strict:
         return RefusedError(503, "no_healthy_rank", f"The request is pinned to rank {job.pin.id}, which is down.")
-    return RefusedError(503, "no_healthy_rank", "No rank that could serve the request is healthy.")
+    return nowhere()
