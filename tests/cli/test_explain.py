@@ -5,6 +5,7 @@ import json
 import re
 
 import pytest
+from aiohttp import web
 from typer.testing import CliRunner
 
 from adp_router.cli.main import app
@@ -87,6 +88,17 @@ async def test_a_body_comes_from_a_file_or_stdin_or_a_prompt(router, tmp_path):
     assert json.loads((await explain(router, "--body", "-", "--json", stdin=path.read_text())).stdout)["chosen"] == rank
     assert "no_match" in (await explain(router, "--prompt", "Hello")).stdout
     assert len(router.stub.seen) == 1
+
+
+async def test_sglang_tokenizes_a_prompt_that_names_no_model():
+    async def tokenize(request):
+        is_valid = isinstance(json.loads(request["body"]).get("model", "default"), str)  # as in SGLang 0.5.23
+        return web.json_response({"tokens": ids(10)}, status=200 if is_valid else 400)
+
+    async with Stub(routes={"/server_info": {"version": "0.5.23", "dp_size": 2}, "/tokenize": tokenize}) as stub:
+        async with running({"url": stub.url, "engine": "sglang"}, pool={"tokenizer": "engine"}) as router:
+            decision = json.loads((await explain(router, "--prompt", "Hello", "--json")).stdout)
+    assert (decision["fallback"], decision["prompt_tokens"]) == (None, 10)
 
 
 @pytest.mark.parametrize(

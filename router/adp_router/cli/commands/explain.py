@@ -27,7 +27,7 @@ def explain(
 ) -> None:
     """Show why a recent request went where it did, or where a request would go now.
 
-    Nothing is sent to an engine. A past request needs a read token and a new one an admin token, if tokens are set.
+    No engine runs the request. A past request needs a read token and a new one an admin token, if tokens are set.
 
     Example: adp-router explain --prompt "Hello"
     """
@@ -41,7 +41,8 @@ def explain(
     elif body is not None:
         data = _read(body)
     else:
-        data = json.dumps({"model": model, "messages": [{"role": "user", "content": prompt}]}).encode()
+        named = {"model": model} if model else {}  # SGLang does not tokenize for a model of null
+        data = json.dumps({**named, "messages": [{"role": "user", "content": prompt}]}).encode()
     query = {name: value for name, value in {"route": route, "tenant": tenant}.items() if value}
     answer = Admin(admin, token_env).ask(path, "ranks", query, data)
     if as_json:
