@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 import numpy as np
+import psutil
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -274,3 +275,13 @@ def test_an_export_in_parts_never_strays_into_entries_that_another_lane_has_take
     first = next(parts)
     table.store(other, u64(range(100, 100 + evicted)), u64(range(100, 100 + evicted)))
     assert np.concatenate([first, *parts])[:, 0].tolist() == list(range(exported))
+
+
+def test_a_table_with_committed_buckets_takes_no_more_of_their_pages_for_its_first_prompt():
+    keys = np.random.default_rng(0).integers(2**64, size=10_000, dtype=np.uint64)
+    small, table = BlockTable(2**20), BlockTable(2**29, commit_buckets=True)  # 73 MiB of buckets
+    small.store(small.open_lane(), keys, keys)  # loads the kernels
+    lane, before = table.open_lane(), psutil.Process().memory_info().rss
+    table.store(lane, keys, keys)
+    assert psutil.Process().memory_info().rss - before < 2**24
+    assert matched(table, lane, keys) == len(keys)

@@ -21,14 +21,17 @@ class BlockTable:
     A lane that `follow` or `link` has made a tree loses its oldest leaf instead.
 
     The arrays are sized once, so nothing is ever rehashed; the system commits their pages as they are first used.
+    Keys scatter over all the buckets, so the first prompts wait for those pages, unless `commit_buckets` is set.
     """
 
-    def __init__(self, budget_bytes: int) -> None:
+    def __init__(self, budget_bytes: int, *, commit_buckets: bool = False) -> None:
         self.capacity = budget_bytes // BYTES_PER_BLOCK
         if not 0 < self.capacity < 2**31:  # the kernels check no bounds, and number entries in 32 bits
             raise ValueError(f"a budget of {budget_bytes} bytes is not between one block and 2**31 blocks")
         self._entries = np.zeros(self.capacity + 1, kernels.ENTRY)
         self._heads = np.zeros((2, self.capacity), np.int32)
+        if commit_buckets:
+            self._heads.fill(0)
         self._lanes = np.zeros(1, kernels.LANE)
         self._closed_lanes: list[int] = []
 

@@ -28,7 +28,7 @@ class Pools:
         self, config: Config, contexts: Contexts, telemetry: RequestTelemetry, clock: Callable[[], float]
     ) -> None:
         self.router_id = secrets.token_hex(8)
-        self.table = BlockTable(config.limits.mirror_memory)
+        self.table = BlockTable(config.limits.mirror_memory, commit_buckets=True)
         self.telemetry = telemetry
         self.pools: list[Pool] = []
         self.pool_named: dict[str, Pool] = {}
