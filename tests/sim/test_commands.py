@@ -21,10 +21,12 @@ from adp_router.cli.commands.demo import demo
 from adp_router.cli.commands.emulate import emulate
 from adp_router.config.document import Document
 from adp_router.config.load import load_config
-from adp_router.sim.demo.deployment import deployment
+from adp_router.sim.demo.compare import busy_warning
+from adp_router.sim.demo.deployment import deployment, late_probes
 from adp_router.sim.demo.traffic import DemoError, make_chats, send_chats
 from tests.sim.calls import cached_tokens
 from tests.support.routers import ids, running
+from tests.support.stubs import Stub, never
 from tests.support.waiting import until
 
 
@@ -141,6 +143,22 @@ def test_a_small_demo_hits_more_than_round_robin_and_predicts_its_hits(tmp_path)
     assert int(exact) >= 16  # a chat's first turn may race another for the tenant's system prompt
     assert "ranks are emulated" in printed
     assert list(tmp_path.iterdir()) == []
+
+
+async def test_the_demo_warns_of_a_busy_machine_when_probes_were_late():
+    async with Stub(routes={"/v1/probe": never}) as stub:
+        async with running(
+            {"url": stub.url, "ranks": 2, "cache": {"source": "probe"}}, pool={"probe_timeout": "10ms"}
+        ) as router:
+            assert busy_warning({"default": await late_probes(router.admin_url)}) is None
+            await router.complete(ids(65))
+            late = await late_probes(router.admin_url)
+    warning = busy_warning({"round-robin": 0, "default": late})
+    assert ("too busy" in warning, "1 time(s) under default" in warning, "round-robin" in warning) == (
+        True,
+        True,
+        False,
+    )
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import aiohttp
+from prometheus_client.parser import text_string_to_metric_families
 
 from adp_router.sim.demo.traffic import DemoError
 
@@ -108,3 +109,14 @@ async def wait_until_ready(admin_url: str) -> None:
                 await asyncio.sleep(_POLL_S)
     except (aiohttp.ClientError, TimeoutError) as error:
         raise DemoError(f"the router did not become ready: {str(error) or 'it timed out'}") from None
+
+
+async def late_probes(admin_url: str) -> int:
+    """How many probes have outlasted `probe_timeout`. On loopback, only a lack of CPU makes them."""
+    try:
+        async with aiohttp.ClientSession(admin_url, raise_for_status=True) as client, client.get("/metrics") as reply:
+            families = text_string_to_metric_families(await reply.text())
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise DemoError(f"the router gave no metrics: {str(error) or 'it timed out'}") from None
+    failures = (one for family in families for one in family.samples if one.name == "adp_probe_failures_total")
+    return int(sum(one.value for one in failures if one.labels["reason"] == "timeout"))
