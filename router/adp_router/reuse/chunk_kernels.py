@@ -15,8 +15,8 @@ import numpy as np
 from numba import types
 from numpy.typing import NDArray
 
-from adp_policies.compiled import kernel
-from adp_router.cache.kernels import INTS, KEYS, TOKENS, Heads, Keys, Records, append, chain, detach
+from adp_policies.compiled import INTS, kernel
+from adp_router.cache.kernels import KEYS, TOKENS, Heads, Keys, Records, append, chain, detach
 from adp_router.cache.keys import Tokens
 
 _LINKS = ("holder", "content", "older", "newer", "next_by_name", "next_alike", "previous_alike")
