@@ -1,5 +1,5 @@
 # From the root of the checkout: docker build -f configs/kubernetes/Dockerfile -t adp-router:0.2.0 .
-FROM python:3.14-slim AS build
+FROM python:3.11-slim AS build
 WORKDIR /source
 COPY pyproject.toml README.md LICENSE scripts/constraints.txt ./
 COPY router router
@@ -10,7 +10,7 @@ RUN python -m venv /opt/adp-router \
     && /opt/adp-router/bin/pip install --no-cache-dir --constraint constraints.txt \
         --force-reinstall --no-deps opentelemetry-proto
 
-FROM python:3.14-slim
+FROM python:3.11-slim
 COPY --from=build /opt/adp-router /opt/adp-router
 # Kernels are compiled for the CPU that runs them, so at the first start and not here. Only /tmp has to be writable.
 ENV PATH=/opt/adp-router/bin:$PATH HOME=/tmp NUMBA_CACHE_DIR=/tmp/numba HF_HOME=/tmp/huggingface
