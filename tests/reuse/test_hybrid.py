@@ -9,8 +9,9 @@ import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
+from adp_router.cache.changes import one_store
 from adp_router.cache.keys import Prompt, Scope
-from adp_router.cache.mirror import Mirror, Stored
+from adp_router.cache.mirror import Mirror
 from adp_router.cache.table import BYTES_PER_BLOCK, BlockTable
 from adp_router.config.schema import PoolConfig
 from adp_router.engines.events import Decoder
@@ -47,7 +48,7 @@ class Rank:
     def store(self, length):
         """The block that ends at token t has the hash t."""
         hashes = u64(range(self.block_size, length + 1, self.block_size))
-        self.mirror.apply(Stored(hashes, None, u32(range(length)), self.block_size))
+        self.mirror.apply(one_store(hashes, None, u32(range(length)), self.block_size))
 
     def held(self, tokens):
         keys, held = Prompt.of(Scope("m"), u32(tokens)).keys(self.block_size, "m"), np.zeros(1, np.int64)

@@ -1,42 +1,15 @@
 """A copy of one rank's cache, kept from the engine's own events."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from adp_router.cache.changes import Changes
-from adp_router.cache.kernels import AFTER, AHEAD, CHILD, READS_LAST, ROOT, Keys
-from adp_router.cache.keys import NO_LOOKAHEAD, Lookahead, Prompt, Scope, Tokens
+from adp_router.cache.kernels import AFTER, AHEAD, READS_LAST, Keys
+from adp_router.cache.keys import NO_LOOKAHEAD, Lookahead, Prompt, Scope
 from adp_router.cache.table import BlockTable
-
-
-@dataclass(slots=True)
-class Stored:
-    """Blocks that follow `parent`, or start a prompt. Aliases are the engine's own hashes, which we treat as opaque."""
-
-    aliases: Keys
-    parent: int | None
-    tokens: Tokens
-    block_size: int
-    adapter: str | None = None
-    salt: str | None = None
-    extras: Mapping[int, int] = field(default_factory=dict)
-    """For blocks that depend on more than their tokens, such as an image: a hash of the rest, by position."""
-
-    def as_changes(self) -> Changes:
-        kind = ROOT if self.parent is None else CHILD
-        return Changes(
-            np.array([[kind, self.parent or 0, self.block_size, 0, 0]], np.uint64),
-            np.array([len(self.aliases)]),
-            self.aliases,
-            self.tokens,
-            np.array([(0, *extra) for extra in sorted(self.extras.items())], np.uint64).reshape(-1, 3),
-            [(0, self.adapter, self.salt)] if kind == ROOT else [],
-            [] if self.adapter is None else [self.adapter],
-        )
 
 
 @dataclass(slots=True)
@@ -49,7 +22,7 @@ class Cleared:
     pass
 
 
-Event = Changes | Stored | Removed | Cleared
+Event = Changes | Removed | Cleared
 
 
 class MatchRule(NamedTuple):
@@ -113,8 +86,6 @@ class Mirror:
         """Gives the number of stores that follow a block which the mirror does not know, and so have no known scope."""
         if isinstance(event, Changes):
             return self._follow(event)
-        if isinstance(event, Stored):
-            return self._follow(event.as_changes())
         if isinstance(event, Removed):
             self._table.remove(self.lane, event.aliases)
         else:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from adp_router.cache.changes import Changes
-from adp_router.cache.mirror import Cleared, Event, Mirror, Stored
+from adp_router.cache.mirror import Cleared, Event, Mirror
 from adp_router.engines.events import ReuseEvent
 
 
@@ -54,8 +54,7 @@ class Feed(ABC):
         before = mirror.block_size, mirror.partial, mirror.epoch
         readable = orphaned = unreadable = 0
         is_done = True
-        for given in events:
-            event = given.as_changes() if isinstance(given, Stored) else given
+        for event in events:
             if event is None:
                 unreadable += 1
             elif isinstance(event, Changes):

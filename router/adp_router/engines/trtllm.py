@@ -10,7 +10,8 @@ from collections.abc import Iterator
 import msgspec
 import numpy as np
 
-from adp_router.cache.mirror import Cleared, Event, Removed, Stored
+from adp_router.cache.changes import one_store
+from adp_router.cache.mirror import Cleared, Event, Removed
 from adp_router.engines.base import Engine, Facts
 from adp_router.engines.client import CallError, Client
 from adp_router.engines.events import alias_of, extra_hash
@@ -145,7 +146,7 @@ class PolledFeed(Feed):
             whole = next((at for at, block in enumerate(data.blocks) if len(block.tokens) != self._block_size), None)
             blocks = data.blocks[:whole]
             if blocks and self._block_size:
-                yield Stored(
+                yield one_store(
                     aliases=np.array([alias(block.block_hash) for block in blocks], np.uint64),
                     parent=None if data.parent_hash is None else alias(data.parent_hash),
                     tokens=np.array([_id_of(token) for block in blocks for token in block.tokens], np.uint32),
