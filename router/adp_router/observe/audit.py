@@ -70,11 +70,7 @@ class Audit:
         self._metrics.predictions(self._fleet.name, rank.id, outcome).value += 1
         self._metrics.prediction_error(self._fleet.name, rank.id).value += abs(error)
         if (cached or lease.reported_tokens) and (is_untouched or not rank.is_guessed):
-            if cached == lease.reported_tokens:
-                drift.note_right()
-                return
-            miss = Miss(rank, lease.reported_tokens, cached, length_differs, job.prompt.scope.salt is not None)
-            self._judge(drift, lease, miss)
+            self._judge(drift, job, lease, cached, length_differs=length_differs)
 
     def tick(self, now_s: float) -> None:
         """See where the blocks of finished requests turned up."""
@@ -104,18 +100,16 @@ class Audit:
         if len(keys) * block_size > lease.reported_tokens and len(self._sightings_due) != self._sightings_due.maxlen:
             self._sightings_due.append((now_s + _EVENT_DELAY_S, lease.rank, keys[-1:].copy()))
 
-    def _judge(self, drift: Drift, lease: Lease, miss: Miss) -> None:
+    def _judge(self, drift: Drift, job: Job, lease: Lease, cached: int, *, length_differs: bool) -> None:
         """A rank may also have come to hold what was pending, and may reuse part of one more block."""
         pending = lease.expected_tokens if lease.expected_tokens > lease.matched_tokens else 0
         branch = 0 if lease.resume is None else lease.resume.branch_tokens  # a state may have been saved unseen
-        most = (
-            max(lease.reported_tokens, pending, branch)
-            + max(lease.rank.block_size or 0, self._fleet.match_block_size)
-            - 1
-        )
-        if lease.reported_tokens <= miss.cached_tokens <= most:
+        block_size = max(lease.rank.block_size or 0, self._fleet.match_block_size)
+        if lease.reported_tokens <= cached < max(lease.reported_tokens, pending, branch) + block_size:
             drift.note_right()
-        elif not self._may_be_eviction(lease, miss):
+            return
+        miss = Miss(lease.rank, lease.reported_tokens, cached, length_differs, job.prompt.scope.salt is not None)
+        if not self._may_be_eviction(lease, miss):
             drift.note_miss(miss, pin_is_ignored=self.pin_is_ignored)
 
     def _may_be_eviction(self, lease: Lease, miss: Miss) -> bool:

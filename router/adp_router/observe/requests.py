@@ -90,13 +90,13 @@ class RequestTelemetry:
                 metrics.prompt_tokens(name, rank).value += job.prompt.length
                 metrics.matched_tokens(name, rank).value += matched_tokens
             if job.retry is not None:
-                metrics.retries(name, job.retry).value += 1
+                metrics.retries(name, job.retry).inc()
             if job.ticket and job.held_for is None:  # one that waited may have been probed again
                 metrics.probe(name).observe(job.probed_s - job.arrived_s)
             metrics.hold(name).observe(job.lease.verdict.held_s)
             metrics.placements(name, why).value += 1
         if shadow is not None:
-            metrics.shadow_placements(name, shadow.outcome).value += 1
+            metrics.shadow_placements(name, shadow.outcome).inc()
         self.decisions.placed(fleet, feeds, job, request, matched_tokens, why, shadow)
         return why
 
@@ -116,10 +116,10 @@ class RequestTelemetry:
         metrics, pool = self.metrics, record.pool
         metrics.requests(pool, record.rank, record.status, record.ended_by).value += 1
         if record.fallback is not None:
-            metrics.fallbacks(pool, record.fallback).value += 1
+            metrics.fallbacks(pool, record.fallback).inc()
             self.fallbacks.note(record)
         if record.stale_connections:
-            metrics.retries(pool, "stale_connection").value += record.stale_connections
+            metrics.retries(pool, "stale_connection").inc(record.stale_connections)
         if record.placement_s is not None:
             metrics.placement(pool).observe(record.placement_s)
         if record.placement_s is not None and record.ended_by != BY_DEADLINE:
