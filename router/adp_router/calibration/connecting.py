@@ -14,7 +14,7 @@ from adp_router.discovery.searches import look
 from adp_router.doctor.survey import Survey, advice, survey
 from adp_router.engines import vllm
 from adp_router.engines.base import Engine
-from adp_router.engines.client import CallError, Client
+from adp_router.engines.client import CallError, Client, pinned_to
 from adp_router.engines.registry import ENGINES
 from adp_router.fleet.lockstep import Basis
 from adp_router.health.lockstep import read_signs
@@ -39,7 +39,7 @@ async def connect(config: Config, session: aiohttp.ClientSession) -> tuple[str, 
         count, first = (endpoint.ranks or found.facts.ranks or 1) if can_be_pinned else 1, endpoint.first_rank or 0
         if endpoint.first_rank is None and count > (found.facts.ranks or count):
             raise CalibrationError(f"{endpoint.url} has {found.facts.ranks} rank(s), not {count}; leave `ranks` out")
-        ranks += [LiveRank(engine, first + rank if first or count > 1 else None) for rank in range(count)]
+        ranks += [LiveRank(engine, pinned_to(first + rank, count)) for rank in range(count)]
         signs = await read_signs(engine, pool)
         context_tokens, limits = await _context_tokens(client), await _limits(client, kind)
         client.set_access(endpoint.api_key, _REQUEST_TIMEOUT_S, ssl)

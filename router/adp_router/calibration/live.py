@@ -12,26 +12,16 @@ import orjson
 from adp_router.calibration.target import CalibrationError, Call, Progress, RefusalError, Told
 from adp_router.engines.base import Engine
 from adp_router.engines.client import JSON, CallError
-from adp_router.engines.shapes import Count
+from adp_router.engines.shapes import ChatUsage
 from adp_router.prompts.apis import Api
 
 _MAX_LINE_BYTES = 2**20
 _INVALID = (400, 413, 422)
 
 
-class _Details(msgspec.Struct):
-    cached_tokens: Count | None = None
-
-
-class _Usage(msgspec.Struct):
-    prompt_tokens: Count | None = None
-    completion_tokens: Count | None = None
-    prompt_tokens_details: _Details | None = None
-
-
 class _Event(msgspec.Struct):
     choices: list[msgspec.Raw] | None = None
-    usage: _Usage | None = None
+    usage: ChatUsage | None = None
     error: object = None
 
 
@@ -40,7 +30,8 @@ _EVENTS = msgspec.json.Decoder(_Event)
 
 class LiveRank(NamedTuple):
     engine: Engine
-    pin: int | None
+    pin: dict[str, str]
+    """The header that names the rank, if it needs one."""
 
 
 class LiveTarget:
@@ -60,20 +51,18 @@ class LiveTarget:
     async def generate(self, call: Call) -> AsyncGenerator[Progress, None]:
         engine, pin = self._ranks[call.rank]
         data = orjson.dumps(self._body | {"prompt": call.prompt, "max_tokens": call.output_tokens})
-        headers = JSON | ({} if pin is None else {"x-data-parallel-rank": str(pin)})
         made = 0
         try:
-            async with engine.client.open("POST", Api.COMPLETIONS.value, data, headers) as response:
+            async with engine.client.open("POST", Api.COMPLETIONS.value, data, JSON | pin) as response:
                 rest = b""
                 async for piece in response.content.iter_any():
                     *lines, rest = (rest + piece).split(b"\n")
                     if len(rest) > _MAX_LINE_BYTES:
                         raise CalibrationError(f"{engine.client.url} sent too long an event; check the URL")
                     for event in filter(None, map(_parse, lines)):
-                        usage = event.usage or _Usage()
+                        usage = event.usage or ChatUsage()
                         made = usage.completion_tokens or made + bool(event.choices)
-                        cached = (usage.prompt_tokens_details or _Details()).cached_tokens
-                        yield Progress(made, usage.prompt_tokens, cached)
+                        yield Progress(made, usage.prompt_tokens, usage.cached_tokens)
         except CallError as error:
             kind = RefusalError if error.status in _INVALID else CalibrationError
             fix = "give the endpoint its api_key, with -c" if error.status in (401, 403) else "run adp-router doctor"

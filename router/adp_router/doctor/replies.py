@@ -4,20 +4,14 @@ from typing import NamedTuple
 
 import msgspec
 
-from adp_router.engines.shapes import Count, shaped
+from adp_router.engines.shapes import ChatUsage, Count, TokenDetails, shaped
 
 
-class _Details(msgspec.Struct):
-    cached_tokens: Count | None = None
-
-
-class _Usage(msgspec.Struct):
+class _Usage(ChatUsage):
     """Of every API, since old releases of SGLang answer a Responses request with a chat's usage."""
 
-    prompt_tokens: Count | None = None
-    prompt_tokens_details: _Details | None = None
     input_tokens: Count | None = None
-    input_tokens_details: _Details | None = None
+    input_tokens_details: TokenDetails | None = None
     cache_read_input_tokens: Count | None = None
     cache_creation_input_tokens: Count | None = None
 
@@ -49,8 +43,8 @@ def served_of(answer: object) -> Served:
     usage = reply.usage or _Usage()
     ids = reply.prompt_token_ids or next((choice.prompt_token_ids for choice in reply.choices), None)
     if usage.prompt_tokens is not None:
-        return Served(usage.prompt_tokens, (usage.prompt_tokens_details or _Details()).cached_tokens, ids)
+        return Served(usage.prompt_tokens, usage.cached_tokens, ids)
     if (read := usage.cache_read_input_tokens) is not None:  # Messages counts three parts that do not overlap
         return Served((usage.input_tokens or 0) + read + (usage.cache_creation_input_tokens or 0), read, ids)
-    details = usage.prompt_tokens_details or usage.input_tokens_details or _Details()
+    details = usage.prompt_tokens_details or usage.input_tokens_details or TokenDetails()
     return Served(usage.input_tokens, details.cached_tokens, ids)

@@ -13,6 +13,22 @@ RankCount = Annotated[int, msgspec.Meta(ge=1, le=MAX_RANKS)]
 Shape = TypeVar("Shape")
 
 
+class TokenDetails(msgspec.Struct):
+    cached_tokens: Count | None = None
+
+
+class ChatUsage(msgspec.Struct):
+    """Of a chat or a completion."""
+
+    prompt_tokens: Count | None = None
+    completion_tokens: Count | None = None
+    prompt_tokens_details: TokenDetails | None = None
+
+    @property
+    def cached_tokens(self) -> int | None:
+        return (self.prompt_tokens_details or TokenDetails()).cached_tokens
+
+
 def shaped(value: object, shape: type[Shape]) -> Shape:
     try:
         return msgspec.convert(value, shape, strict=False)
