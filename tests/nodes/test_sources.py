@@ -38,7 +38,7 @@ def endpoint(**cache):
         ("10.0.0.2", "10.0.0.2"),
         ("100.64.3.4", "100.64.3.4"),
         ("[fd00::2]", "[fd00::2]"),
-        *((other, "10.0.0.1") for other in ("203.0.113.9", "169.254.1.1", "[fe80::1]", "[::ffff:127.0.0.1]", "node2")),
+        *((other, "10.0.0.1") for other in ("203.0.113.9", "169.254.1.1", "[fe80::1]", "[::ffff:192.0.2.9]", "node2")),
     ],
 )
 def test_an_announcement_leads_to_no_other_host_but_a_private_address(announced, host):
@@ -49,8 +49,9 @@ def test_an_announcement_leads_to_no_other_host_but_a_private_address(announced,
     ]
 
 
-def test_a_remote_endpoint_cannot_name_the_routers_loopback():
-    assert of_vllm("10.0.0.1:41873", "127.0.0.1:36121") == ()
+@pytest.mark.parametrize("loopback", ["127.0.0.1", "localhost", "[::ffff:127.0.0.1]"])
+def test_a_remote_endpoint_cannot_name_the_routers_loopback(loopback):
+    assert of_vllm("10.0.0.1:41873", f"{loopback}:36121") == ()
 
 
 def test_ports_that_were_picked_are_told_from_those_to_which_ranks_connect():

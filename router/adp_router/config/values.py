@@ -30,9 +30,10 @@ class HostPort(NamedTuple):
     @property
     def is_loopback(self) -> bool:
         try:
-            return ipaddress.ip_address(self.host).is_loopback
+            address = ipaddress.ip_address(self.host)
         except ValueError:
             return self.host == "localhost"
+        return (getattr(address, "ipv4_mapped", None) or address).is_loopback  # older Pythons do not look inside
 
 
 def empty_as_meant(section: object) -> object:
