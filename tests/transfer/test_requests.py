@@ -36,7 +36,7 @@ WRITINGS = {
 UNREADABLE = {
     "too many members": f"{MANY}, {FORGED}",
     "too many nested members": f'"vllm_xargs": {{{MANY}, {FORGED}}}',
-    "too deep": f'"deep": {"[" * 100_000}{"]" * 100_000}, {FORGED}',
+    "too deep": f'"deep": {"[" * 500_000}{"]" * 500_000}, {FORGED}',  # Python 3.14 reads a fifth of that
 }
 ROUTES = [COMPLETIONS, "/v1/embeddings", "/generate"]
 
