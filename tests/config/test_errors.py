@@ -92,6 +92,13 @@ def test_a_wrong_url_is_one_problem(refusal, url):
         (BASE + "      - url: http://127.0.0.1:8000/", "router.yaml:4: pools[0].endpoints[1].name: ", "own name"),
         (BASE + "workers: 1\nworkers: 1", 'router.yaml:5: duplicate key "workers"', "keep only one"),
         (BASE + "admin:\n\tlisten: a", "router.yaml:5: this is not valid YAML", "tabs"),
+        (BASE + "log:\n  level:\xa0info", "router.yaml:4: log", "line 5 has a no-break space"),
+        (BASE + "log:\n\xa0\xa0level: info", "router.yaml:5: ", "line 5 has a no-break space"),
+        (
+            BASE + "log:\n  level:\xa0info\n  requests: true",
+            "router.yaml:6: this is not",
+            "line 5 has a no-break space",
+        ),
         (BASE + "log: {level: ${LEVEL}}", "router.yaml:4: this is not valid YAML", "in quotes"),
         (BASE + "---\n" + BASE, "router.yaml:4: this is not valid YAML", "check"),
         (BASE + "log: \x07", "router.yaml:4: ", "remove"),

@@ -17,6 +17,7 @@ from adp_policies.settings import Location
 
 _VARIABLE = re.compile(r"\$(\$?)\{([^}]*)\}")
 _QUOTED_NAME = re.compile(r"""\b(alias|handle|tag) ['"].*""")  # an unquoted secret may start with * or !
+_NO_BREAK_SPACE = re.compile(r"^[^#\n]*\xa0", re.MULTILINE)
 _MAX_VALUES = 1_000_000  # aliases can make a small file stand for a huge tree
 
 
@@ -74,16 +75,25 @@ def _yaml() -> YAML:
     return yaml
 
 
+def _hint_about(text: str) -> str:
+    """For the end of any advice. Text copied from a web page may have spaces that YAML takes for letters."""
+    if (found := _NO_BREAK_SPACE.search(text)) is None:
+        return ""
+    line = text.count("\n", 0, found.start()) + 1
+    return f" (line {line} has a no-break space, which may have to be a plain one)"
+
+
 class Document:
     """Settings and where they came from: a file, or the command line."""
 
-    def __init__(self, name: str, data: Any, folder: Path, root: Node | None = None) -> None:
+    def __init__(self, name: str, data: Any, folder: Path, root: Node | None = None, hint: str = "") -> None:
         self.name = name
         self.data = data
         self.folder = folder
         self.stamps: Stamps = {}
         """Of the file itself and those that loading it has followed, from just before they were read."""
         self._root = root
+        self._hint = hint
 
     @classmethod
     def read(cls, path: Path) -> "Document":
@@ -95,7 +105,7 @@ class Document:
             raw = path.read_bytes()
             text = raw.decode("utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
             root = _yaml().compose(text) or MappingNode(None, [], StreamMark(str(path), 0, 0, 0))
-            document = cls(str(path), _yaml().load(text), path.parent, root)
+            document = cls(str(path), _yaml().load(text), path.parent, root, _hint_about(text))
             document.stamps[path] = stamp
             document._fill_variables()
         except OSError as error:
@@ -108,7 +118,9 @@ class Document:
         except MarkedYAMLError as error:
             fix = 'check brackets and indentation (spaces, not tabs), and put values such as "${NAME}" in quotes'
             reason = _QUOTED_NAME.sub(r"\1", str(error.problem))
-            raise refuse(error.problem_mark.line + 1, f"this is not valid YAML: {reason}; {fix}") from None
+            raise refuse(
+                error.problem_mark.line + 1, f"this is not valid YAML: {reason}; {fix}{_hint_about(text)}"
+            ) from None
         except ReaderError as error:
             raise refuse(text.count("\n", 0, error.position) + 1, "there is a control character; remove it") from None
         except RecursionError:
@@ -121,7 +133,7 @@ class Document:
         self.stamps[path] = stamp_of(path)
 
     def problem(self, location: Location, advice: str) -> Problem:
-        return Problem(self.name, self._line(location), location, advice)
+        return Problem(self.name, self._line(location), location, advice + self._hint)
 
     def _line(self, location: Location) -> int | None:
         """The line of the key, or of the nearest key above it that is written out."""
