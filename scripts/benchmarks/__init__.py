@@ -13,6 +13,7 @@ round, and a different one goes first in each. None logs a line for each request
 - A router gets no figures unless every request reaches a stub once and unchanged, and every reply comes back byte for
   byte. At least 90% of our predictions must be exact, and fallbacks and unanswered probes must stay within 2%.
 - A front and its sidecar share the one core, and so do a picker and its Envoy.
+- Dynamo differs: it does log each request, and it exchanges tokens with the stubs. dynamo/ has its own checks.
 
 `--profile` needs the right to trace another process. Time in compiled code counts towards the Python function that
 called it, so the event loop's own reads and writes show as `run`.

@@ -4,6 +4,7 @@ import asyncio
 from contextlib import AsyncExitStack, closing
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import orjson
@@ -136,8 +137,8 @@ async def test_a_router_that_scatters_a_chat_is_caught():
 
 @pytest.fixture
 def networked(monkeypatch):
-    loopback = psutil.net_if_stats()["lo"]
-    monkeypatch.setattr(psutil, "net_if_stats", lambda: {"lo": loopback, "eth0": loopback})
+    up = SimpleNamespace(isup=True)
+    monkeypatch.setattr(psutil, "net_if_stats", lambda: {"lo": up, "eth0": up})
 
 
 async def test_dynamo_does_not_start_beside_a_network(networked, monkeypatch):
