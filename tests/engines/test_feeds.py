@@ -10,7 +10,7 @@ import pytest
 from adp_router.engines import zmq_feed
 from adp_router.fleet import feeds, snapshots
 from tests.support.mirrors import matches, outcomes, recorded, recorded_steps, until_matches, until_ranks
-from tests.support.publishers import Publisher, hashes, removed, stored
+from tests.support.publishers import Publisher, batch, hashes, removed, stored
 from tests.support.routers import ids, running, through
 from tests.support.stubs import Stub, usage
 from tests.support.waiting import until
@@ -181,6 +181,29 @@ async def test_a_late_router_reports_partial_knowledge_and_learns_the_hot_prompt
             assert await is_partial(router)
             assert [(await router.complete(HOT)).matched for _ in range(2)] == [0, 48]
             assert (await router.complete(HOT, cache_salt="other")).matched == 0
+
+
+@pytest.mark.parametrize("before_the_router", [True, False])
+async def test_a_backlog_that_is_older_than_the_replay_is_no_restart(before_the_router):
+    """A publisher that connects keeps its batches while no router listens. A slow router falls behind as well."""
+    payloads = [batch(stored(ids(17, start))) for start in range(10, 10 + 3 * KEPT)]
+
+    async def queue():
+        for payload in payloads:
+            await rank.publish(payload=payload, lost=True)
+
+    async with Publisher(connect=True, kept=KEPT) as rank:
+        if before_the_router:
+            await queue()
+        async with following(rank) as router:
+            if not before_the_router:
+                await queue()
+            for seq, payload in enumerate(payloads[1:], 1):
+                await rank.send_frames([b"kv", seq.to_bytes(8, "big"), payload])
+            await rank.publish(stored(HOT))
+            await until_matches(router, HOT, [48])
+            assert not await outcomes(router, "restart")
+            assert len(rank.replays) == (1 if before_the_router else 2)
 
 
 async def test_a_late_sidecar_learns_the_hot_prompt_for_every_front():

@@ -62,6 +62,8 @@ class ZmqFeed(Feed):
         self._context = context
         self._replayed: dict[int, int] = {}
         """Digests of replayed batches, which the stream may bring again."""
+        self._passed_over = range(0)
+        """Batches that were too old for a replay. A backlog in the stream may still bring them, which is no restart."""
         self._left_over: list[Batches] = []
         try:
             self._subscriber = Subscriber(source.address, context, bind=source.bind)
@@ -100,6 +102,7 @@ class ZmqFeed(Feed):
             self._turn_ends_s = time.monotonic() + _TURN_S
 
     async def _follow_connection(self, *, is_up: bool) -> None:
+        self._passed_over = range(0)
         try:
             if is_up and self.source.replay is not None:
                 await asyncio.sleep(_JOIN_DELAY_S)
@@ -131,6 +134,9 @@ class ZmqFeed(Feed):
             await self._give_way()
 
     async def _take_out_of_turn(self, seq: int, payload: bytes) -> None:
+        if seq in self._passed_over:
+            return
+        self._passed_over = range(0)
         digest = xxh3_64_intdigest(payload)
         if self._replayed.pop(seq, None) == digest or self.position == (seq, digest):
             return
@@ -168,6 +174,7 @@ class ZmqFeed(Feed):
         self.position = None
         self.decoder = Decoder()
         self._replayed.clear()
+        self._passed_over = range(0)
         self.restart()
 
     def _vouch(self) -> None:
@@ -211,6 +218,8 @@ class ZmqFeed(Feed):
                     return _Replayed.ALL if taken < _SURE_BATCHES else _Replayed.SOME
                 if taken and seq > self._next_seq:  # a hole that is still there the next time is a gap
                     break
+                if seq > self._next_seq:
+                    self._passed_over = range(seq)
                 if seq >= self._next_seq:
                     await self._take(seq, [payload])
                     self._remember(seq, digest)
