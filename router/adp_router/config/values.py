@@ -1,8 +1,8 @@
 """The kinds of value in a configuration."""
 
-import ipaddress
 import re
 from collections.abc import Iterable
+from ipaddress import IPv4Address, IPv6Address, ip_address
 from typing import Annotated, NamedTuple
 from urllib.parse import urlsplit
 
@@ -13,6 +13,15 @@ from adp_policies.units import Duration, parse_quantity
 
 _BYTES = {"B": 1, "kB": 1e3, "KB": 1e3, "MB": 1e6, "GB": 1e9, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 _HOST_PORT = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[\w.*-]*):(\d{1,5})", re.ASCII)
+
+
+def ip_of(host: str) -> IPv4Address | IPv6Address | None:
+    """None for a name. `::ffff:10.0.0.1` is taken for the IPv4 address that it maps."""
+    try:
+        address = ip_address(host)
+    except ValueError:
+        return None
+    return getattr(address, "ipv4_mapped", None) or address
 
 
 class HostPort(NamedTuple):
@@ -29,11 +38,8 @@ class HostPort(NamedTuple):
 
     @property
     def is_loopback(self) -> bool:
-        try:
-            address = ipaddress.ip_address(self.host)
-        except ValueError:
-            return self.host == "localhost"
-        return (getattr(address, "ipv4_mapped", None) or address).is_loopback  # older Pythons do not look inside
+        address = ip_of(self.host)
+        return self.host == "localhost" if address is None else address.is_loopback
 
 
 def empty_as_meant(section: object) -> object:
@@ -79,7 +85,7 @@ def _check_zmq_address(address: str) -> str:
 def check_host(host: str) -> str:
     try:
         if "%" not in host:
-            return str(ipaddress.ip_address(host.strip("[]")))
+            return str(ip_address(host.strip("[]")))
     except ValueError:
         if re.fullmatch(r"[\w-]{1,63}(\.[\w-]{1,63})*\.?", host, re.ASCII):
             return host

@@ -4,11 +4,10 @@ import hashlib
 import hmac
 import re
 from collections.abc import Sequence
-from contextlib import suppress
-from ipaddress import IPv6Address, ip_address
 from typing import NamedTuple
 
 from adp_router.config.tenants import Allowance, TenantsConfig
+from adp_router.config.values import ip_of
 from adp_router.messages.errors import RefusedError
 from adp_router.request.headers import RawHeaders, bearer_token, values_of
 
@@ -101,13 +100,10 @@ class Tenants:
         assert gateway is not None
         if gateway.tokens and self._gateway_tokens.isdisjoint(keys):
             return False
-        with suppress(ValueError):
-            address = ip_address(remote or "")
-            if isinstance(address, IPv6Address):
-                address = address.ipv4_mapped or address
-            if any(address in network for network in gateway.networks):
-                return True
-        return not gateway.networks
+        if not gateway.networks:
+            return True
+        address = ip_of(remote or "")
+        return address is not None and any(address in network for network in gateway.networks)
 
 
 def _one_name(headers: RawHeaders, in_order: Sequence[bytes]) -> str | None:
