@@ -23,7 +23,7 @@ from tests.engines_real.processes import (
     run,
     wait_for,
 )
-from tests.engines_real.traffic import BLOCK, Chat, asked, connect, exact, mixed, new_chat, summary, words
+from tests.engines_real.traffic import BLOCK, Chat, asked, connect, exact, misses, mixed, new_chat, summary, words
 from tests.support.paths import ROOT
 
 pytestmark = pytest.mark.engines(name="vllm")
@@ -210,6 +210,13 @@ def test_predictions_hold_through_evictions_a_reset_and_a_restart(vllm, tmp_path
     judged += before + after_concurrent + after_restart
     report(f"one at a time: {summary(judged)}")
     report(f"eight at a time: {summary(concurrent)}")
+    for name, results in (
+        ("first", before),
+        ("after the reset", after_reset),
+        ("after eight at a time", after_concurrent),
+        ("after the restart", after_restart),
+    ):
+        report(f"misses, {name}: {misses(results)}")
     for name, results in (("eight at a time", concurrent), ("after the restart", after_restart)):
         report(f"requests by rank, {name}: {dict(Counter(result.rank for result in results))}")
     assert len(judged) >= 200

@@ -124,6 +124,11 @@ def exact(results):
     return sum(result.matched == result.cached for result in results)
 
 
+def misses(results):
+    wrong = [(at, result) for at, result in enumerate(results, 1) if result.matched != result.cached]
+    return "; ".join(f"no. {at} on {r.rank}, {r.matched} for {r.cached}" for at, r in wrong) or "none"
+
+
 def summary(results):
     hits, partial = sum(bool(result.cached) for result in results), sum(result.is_partial_hit for result in results)
     error = sum(abs(result.matched - result.cached) for result in results)
